@@ -1,0 +1,75 @@
+//! Sizes and durations, as people write them.
+
+use crate::{Result, fail};
+use std::time::Duration;
+
+/// Reads `268435456`, `256mb` or `256MiB`. As in Spark, every unit is a power of 1024.
+pub fn parse_size(text: &str) -> Result<u64> {
+    let lower = text.trim().to_lowercase();
+    let (number, unit) = lower.split_at(lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len()));
+    let power = match unit.trim() {
+        "" | "b" => Some(0),
+        "k" | "kb" | "ki" | "kib" => Some(1),
+        "m" | "mb" | "mi" | "mib" => Some(2),
+        "g" | "gb" | "gi" | "gib" => Some(3),
+        "t" | "tb" | "ti" | "tib" => Some(4),
+        _ => None,
+    };
+    match number.parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024f64.powi(power)) {
+        Some(bytes) if (1.0..2f64.powi(60)).contains(&bytes) => Ok(bytes as u64),
+        _ => fail!(Request, "'{text}' is not a size; write one like 268435456, 256mb or 256MiB"),
+    }
+}
+
+pub fn show_size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4);
+    match power {
+        0 => format!("{bytes} B"),
+        _ => format!("{:.1} {}", bytes as f64 / 1024f64.powi(power as i32), ["KiB", "MiB", "GiB", "TiB"][power as usize - 1]),
+    }
+}
+
+/// Reads a table property such as `interval 1 week` or `2 days 12 hours`.
+pub fn parse_interval(text: &str) -> Result<Duration> {
+    let lower = text.to_lowercase();
+    let words: Vec<&str> = lower.split_whitespace().skip_while(|word| *word == "interval").collect();
+    let term = |pair: &[&str]| {
+        let unit = match pair.get(1)?.trim_end_matches('s') {
+            "week" => Duration::from_secs(7 * 86_400),
+            "day" => Duration::from_secs(86_400),
+            "hour" => Duration::from_secs(3_600),
+            "minute" => Duration::from_secs(60),
+            "second" => Duration::from_secs(1),
+            "millisecond" => Duration::from_millis(1),
+            "microsecond" => Duration::from_micros(1),
+            _ => return None,
+        };
+        unit.checked_mul(pair[0].parse().ok()?)
+    };
+    match words.chunks(2).map(term).sum() {
+        Some(total) if !words.is_empty() => Ok(total),
+        _ => fail!(Request, "'{text}' is not an interval; write one like 'interval 7 days'"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for text in ["268435456", "256mb", "256MiB", "0.25 G"] {
+            assert_eq!(parse_size(text).unwrap(), 256 << 20);
+        }
+        for text in ["", "0", "-1", "mb", "1 parsec", "99999999999tb"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn intervals() {
+        assert_eq!(parse_interval("INTERVAL 1 day 2 hours").unwrap().as_secs(), 93_600);
+        assert!(parse_interval("interval 1 month").is_err());
+        assert!(parse_interval("interval").is_err());
+    }
+}

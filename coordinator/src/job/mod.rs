@@ -1,0 +1,357 @@
+//! What every job does, whatever its kind: plan, run the tasks, commit once.
+//!
+//! The rule for failure is that a file is deleted only when it can never be committed:
+//! - no journal has heard of it, and this run will not commit it; or
+//! - the journal has been aborted by its owner, no other run had started to commit the plan, and the
+//!   log, looked at after the abort, has no commit of the job; or
+//! - the job has committed, and the commit does not hold the file.
+//!
+//! While a commit's outcome is unknown, nothing is deleted.
+
+mod attempt;
+mod commit;
+mod estimate;
+pub mod identity;
+mod journal;
+mod result;
+mod runner;
+mod stash;
+
+pub use identity::Identity;
+pub use result::JobResult;
+pub use stash::Stash;
+
+use crate::Session;
+use crate::log::{Definition, Log, Snapshot, properties, write_checkpoint};
+use crate::sql::{Planner, Source};
+use attempt::{Attempt, Recorder};
+use commit::{Committed, Committer};
+use datafusion::physical_plan::ExecutionPlan;
+use dredge_common::storage::Location;
+use dredge_common::{Error, Kind, Result, fail, settings};
+use dredge_proto::{Inputs, JobKind, Plan, Slice, Txn, Version};
+use journal::Journal;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// A kind of job.
+pub trait Job {
+    /// Its name in the result, if it turns out to have been done before.
+    fn name(&self) -> &'static str;
+
+    fn plan(&self, planning: &mut Planning) -> Result<Plan>;
+
+    /// The rows that the plan's query tasks write to `table`.
+    fn query(&self, _planner: &Planner, _table: &Definition) -> Result<Arc<dyn ExecutionPlan>> {
+        Err(Error::internal("this job has no query"))
+    }
+}
+
+/// What a job plans with.
+pub struct Planning<'a> {
+    pub session: &'a Session,
+    pub root: &'a Location,
+    pub snapshot: Option<Arc<Snapshot>>,
+    pub planner: Planner<'a>,
+    pub stash: &'a mut Stash,
+    /// For the plan's [`dredge_proto::Output`].
+    pub stem: &'a str,
+    pub is_resumable: bool,
+}
+
+impl Planning<'_> {
+    pub fn table(&self) -> Result<Arc<Snapshot>> {
+        self.snapshot.clone().ok_or_else(|| Snapshot::absent(self.root))
+    }
+}
+
+/// In milliseconds since the epoch.
+pub fn now() -> i64 {
+    chrono::Utc::now().timestamp_millis()
+}
+
+struct Driver<'a> {
+    session: &'a Session,
+    source: &'a Source,
+    job: &'a dyn Job,
+    root: &'a Location,
+    identity: Identity,
+    journal: Option<Journal>,
+    txn: Option<Txn>,
+    started: Instant,
+}
+
+/// Runs the `statement`th job of a script, whose request has the digest `request`.
+pub fn run(session: &Session, source: &Source, job: &dyn Job, root: &Location, statement: usize, request: String) -> Result<JobResult> {
+    let started = Instant::now();
+    let snapshot = Snapshot::load(root, None)?;
+    let generated = || identity::generated_id(statement, snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1));
+    let chosen = session.options.job_id.clone();
+    let identity = Identity { is_chosen: chosen.is_some(), id: chosen.unwrap_or_else(generated), statement, request };
+    let txn = match (session.settings.get(&settings::TXN_APP_ID), session.settings.number(&settings::TXN_VERSION)) {
+        (Some(app_id), Some(version)) => Some(Txn { app_id: app_id.into(), version: version as i64, last_updated: Some(now()) }),
+        (None, None) => None,
+        _ => fail!(Request, "set both {} and {}, or neither", settings::TXN_APP_ID.name, settings::TXN_VERSION.name),
+    };
+    // As in Spark, the pair makes writes idempotent, and OPTIMIZE writes no data.
+    let txn = txn.filter(|_| job.name() != "OPTIMIZE");
+    let result = Driver { session, source, job, root, identity, journal: None, txn, started }.run(snapshot);
+    session.resources.control.begin("", 0);
+    result
+}
+
+impl Driver<'_> {
+    fn run(&mut self, mut snapshot: Option<Arc<Snapshot>>) -> Result<JobResult> {
+        let mut retries = self.session.settings.number(&settings::CONFLICT_RETRIES).unwrap_or(0);
+        let mut pause = Duration::from_millis(10);
+        loop {
+            if let Some(result) = self.earlier_result(snapshot.as_deref())? {
+                return Ok(result);
+            }
+            let stem = identity::random_name();
+            if self.session.options.dry_run {
+                let mut stash = Stash::new(&self.session.resources, &stem, None)?;
+                let result = estimate::estimate(&self.session.resources, &self.plan(snapshot, &stem, &mut stash)?, &self.identity.id)?;
+                return Ok(JobResult { seconds: self.started.elapsed().as_secs_f64(), ..result });
+            }
+            let mut attempt = None;
+            let error = match self.attempt(snapshot, &stem, &mut attempt) {
+                Ok(result) => return Ok(result),
+                Err(error) => error,
+            };
+            // What a resumed plan rests on may have gone in the meantime.
+            let is_stale = error.kind == Kind::Missing && attempt.as_ref().is_some_and(|attempt| attempt.is_resumed);
+            if let Some(result) = self.give_up(attempt, &error, is_stale)? {
+                return Ok(result);
+            } else if error.kind == Kind::Conflict && retries > 0 {
+                retries -= 1;
+                self.session.warn(format!("{error}; planning again"));
+                if !self.session.options.is_simulated {
+                    std::thread::sleep(pause.mul_f64(rand::random()));
+                }
+                pause = (2 * pause).min(Duration::from_secs(2));
+            } else if is_stale {
+                self.session.warn(format!("cannot resume: {error}; starting afresh"));
+            } else {
+                return Err(self.explained(error));
+            }
+            snapshot = Snapshot::load(self.root, None)?;
+        }
+    }
+
+    fn explained(&self, error: Error) -> Error {
+        let (root, id) = (self.root, &self.identity.id);
+        let message = match error.kind {
+            Kind::CommitUnknown => format!("it is unknown whether the commit to {root} was made: {error}\nRun the same command with --job-id {id}, which applies it exactly once."),
+            Kind::Conflict => format!("{root}: {error}\nThe table is unchanged; run the job again, or raise {}.", settings::CONFLICT_RETRIES.name),
+            Kind::Interrupted(_) if self.journal.is_some() => format!("interrupted; {root} is unchanged, and the same --job-id resumes the job"),
+            Kind::Interrupted(_) => format!("interrupted; {root} is unchanged"),
+            Kind::Data => format!("{root}: {error}"),
+            _ => error.message,
+        };
+        Error::new(error.kind, message)
+    }
+
+    /// The result, if this job, or Spark's idempotent write, has been applied before.
+    fn earlier_result(&self, snapshot: Option<&Snapshot>) -> Result<Option<JobResult>> {
+        let Some(snapshot) = snapshot else { return Ok(None) };
+        let name = self.job.name().to_string();
+        if let Some(result) = self.identity.result_by(snapshot)? {
+            self.remove_journal();
+            return Ok(Some(if result.operation.is_empty() { JobResult { operation: name, ..result } } else { result }));
+        }
+        let is_applied = |txn: &&Txn| snapshot.txns.get(&txn.app_id).is_some_and(|applied| applied.version >= txn.version);
+        let skipped = || JobResult { operation: name, table: self.root.to_string(), job_id: self.identity.id.clone(), ..JobResult::default() };
+        Ok(self.txn.as_ref().filter(is_applied).map(|_| skipped()))
+    }
+
+    fn plan(&self, snapshot: Option<Arc<Snapshot>>, stem: &str, stash: &mut Stash) -> Result<Plan> {
+        let (session, started) = (self.session, Instant::now());
+        session.resources.control.begin("planning", 0);
+        session.resources.control.take_scanned();
+        let planner = Planner::new(session, self.source, Inputs { clock: chrono::Utc::now().timestamp_micros(), ..Inputs::default() }, Slice::WHOLE)?;
+        planner.share(snapshot.as_ref());
+        let mut planning = Planning { session, root: self.root, snapshot, planner, stash, stem, is_resumable: self.identity.is_chosen };
+        let mut plan = self.job.plan(&mut planning)?;
+        if let Some(snapshot) = &planning.snapshot {
+            (plan.read_version, plan.table_id) = (Some(snapshot.version), Some(snapshot.definition.metadata.id.clone()));
+            if planning.planner.has_read(snapshot) {
+                plan.reads = crate::scan::whole_table(snapshot);
+            }
+            let removes_rows = !plan.dropped.is_empty() || plan.replaces_partitions || plan.tasks.iter().any(|task| !task.replaces().is_empty());
+            let is_refused = matches!(plan.operation.kind, JobKind::Update | JobKind::Delete) || (removes_rows && plan.operation.kind != JobKind::Optimize);
+            if is_refused && snapshot.definition.is_on("delta.appendOnly") {
+                fail!(Request, "{} only takes new rows, because it has delta.appendOnly=true", self.root);
+            }
+        }
+        plan.inputs = planning.planner.into_inputs();
+        plan.counts.bytes_read += session.resources.control.take_scanned();
+        plan.counts.planning_ms = started.elapsed().as_millis() as u64;
+        Ok(plan)
+    }
+
+    /// Takes one plan, resumed or new, to its commit. `slot` tells the caller what there is to clean up.
+    fn attempt(&mut self, snapshot: Option<Arc<Snapshot>>, stem: &str, slot: &mut Option<Attempt>) -> Result<JobResult> {
+        let resources = &self.session.resources;
+        self.root.check_put_if_absent()?;
+        if snapshot.as_ref().is_some_and(|snapshot| self.root.is_s3() && snapshot.recent_engines.iter().any(|engine| engine.contains("Spark"))) {
+            self.session.warn(format!(
+                "Spark has recently written to {}. Its S3 log stores do not use conditional put, and can overwrite another engine's \
+                 commit: never let Spark and dredge write to it at the same time. docs/storage.md lists the safe set-ups",
+                self.root
+            ));
+        }
+        if self.identity.is_chosen {
+            let mut journal = Journal::new(self.root, &self.identity);
+            *slot = journal.claim()?.map(Attempt::resumed);
+            self.journal = Some(journal);
+        }
+        let mut stash = Stash::new(resources, stem, self.journal.as_ref().map(Journal::folder))?;
+        let attempt = match slot {
+            Some(attempt) => {
+                attempt.find_base(self.root, snapshot.as_ref())?;
+                attempt.forget_lost(self.root)?;
+                attempt.check_stored_rows(&resources.stores)?;
+                attempt
+            }
+            None => {
+                let attempt = slot.insert(Attempt::new(self.plan(snapshot.clone(), stem, &mut stash)?, snapshot));
+                self.journal.as_mut().map(|journal| journal.planned(&attempt.plan)).transpose()?;
+                attempt
+            }
+        };
+        let definition = self.definition(attempt)?;
+        self.execute(attempt, &definition)?;
+        // A long run gives a VACUUM time to strike again.
+        while attempt.is_resumed && attempt.forget_lost(self.root)? {
+            self.execute(attempt, &definition)?;
+        }
+        if let Some(journal) = &mut self.journal {
+            attempt.record(journal)?;
+            journal.committing(&attempt.plan)?;
+        }
+        self.commit(attempt, &definition)
+    }
+
+    /// What the table will be once the plan has committed.
+    fn definition(&self, attempt: &Attempt) -> Result<Arc<Definition>> {
+        let (plan, old) = (&attempt.plan, attempt.base.as_ref().map(|base| &base.definition));
+        let Some(metadata) = plan.metadata.clone() else { return old.cloned().ok_or_else(|| Snapshot::absent(self.root)) };
+        let protocol = plan.protocol.as_ref().or(old.map(|old| &old.protocol)).cloned().unwrap_or_default();
+        Definition::new(self.root, protocol, metadata, &plan.domains).map(Arc::new)
+    }
+
+    fn execute(&mut self, attempt: &mut Attempt, definition: &Definition) -> Result<()> {
+        let (session, plan, pending) = (self.session, attempt.plan.clone(), attempt.pending());
+        let resources = &session.resources;
+        resources.control.begin(&plan.operation.name, pending.iter().map(|task| runner::input_bytes(&plan, &plan.tasks[*task])).sum());
+        let query = |slice| self.job.query(&Planner::new(session, self.source, plan.inputs.clone(), slice)?, definition);
+        // More tasks than threads keep the processors busy while some wait for storage.
+        let slots = match (session.options.is_simulated, self.root.is_remote()) {
+            (true, _) => 1,
+            (_, true) => 2 * resources.threads + 4,
+            (_, false) => resources.threads + 1,
+        };
+        let mut recorder = Recorder { attempt, journal: self.journal.as_mut(), is_eager: session.options.is_simulated, next_record: Instant::now() };
+        runner::Runner { engine: session.engine()?, slots, query: &query }.run(&plan, pending, &mut recorder)
+    }
+
+    fn commit(&self, attempt: &Attempt, definition: &Definition) -> Result<JobResult> {
+        let mut committer = Committer {
+            session: self.session,
+            log: Log::new(self.root),
+            identity: &self.identity,
+            txn: self.txn.clone(),
+            started: self.started,
+            bytes_scanned: self.session.resources.control.take_scanned(),
+            abandoned: Default::default(),
+            attempt,
+            definition,
+        };
+        let (result, version) = match committer.commit()? {
+            Committed::Now(result, version) => (result, version),
+            Committed::Already(result) => return Ok(self.committed_elsewhere(Some(attempt), result)),
+        };
+        if !committer.abandoned.is_empty() {
+            let (lost, all) = (committer.abandoned.len(), attempt.plan.tasks.len());
+            self.session.warn(format!("another writer changed files of {lost} of the {all} groups; those are left for the next OPTIMIZE"));
+        }
+        let unused = committer.abandoned.iter().filter_map(|task| attempt.outcomes.get(task)).flat_map(|outcome| outcome.written.clone());
+        self.remove(&unused.collect::<Vec<_>>());
+        self.remove_journal();
+        if let Some(version) = version.filter(|version| *version > 0 && version % properties::checkpoint_interval(&definition.metadata) == 0) {
+            self.checkpoint(version);
+        }
+        Ok(result)
+    }
+
+    /// The commit stands whether or not this works.
+    fn checkpoint(&self, version: Version) {
+        if let Err(error) = Snapshot::required(self.root, Some(version)).and_then(|snapshot| write_checkpoint(&snapshot, now())) {
+            self.session.warn(format!("version {version} is committed, but its checkpoint could not be written: {error}"));
+        }
+    }
+
+    /// Another run made the commit, perhaps with files that this run journalled.
+    fn committed_elsewhere(&self, attempt: Option<&Attempt>, result: JobResult) -> JobResult {
+        self.remove(&attempt.map(Attempt::unrecorded_files).unwrap_or_default());
+        self.remove_journal();
+        result
+    }
+
+    /// Cleans up after a failed attempt. If another run turns out to have committed the job, that is
+    /// the result. An error here means that this run must stop.
+    fn give_up(&mut self, mut attempt: Option<Attempt>, error: &Error, is_stale: bool) -> Result<Option<JobResult>> {
+        if error.kind == Kind::CommitUnknown {
+            return Ok(None);
+        }
+        let Some(mut journal) = self.journal.take() else {
+            self.remove(&attempt.as_ref().map(Attempt::files).unwrap_or_default());
+            self.root.remove_if_empty();
+            return match self.identity.is_chosen && error.kind == Kind::Conflict {
+                true => self.committed_by_now(None)?.map(Some).ok_or_else(|| self.explained(error.clone())),
+                false => Ok(None),
+            };
+        };
+        if matches!(error.kind, Kind::Storage | Kind::Missing | Kind::Interrupted(_)) && !is_stale {
+            // A rerun can mend this, so it gets every finished task.
+            if let Some(attempt) = &mut attempt {
+                let _ = attempt.record(&mut journal);
+                self.remove(&attempt.unrecorded_files());
+            }
+            self.journal = Some(journal);
+            return Ok(None);
+        }
+        let aborted = journal.abort();
+        if let Some(result) = self.committed_by_now(attempt.as_ref())? {
+            return Ok(Some(result));
+        }
+        let doomed = |attempt: &Attempt| if aborted.is_ok() && !attempt.is_shared { attempt.files() } else { attempt.unrecorded_files() };
+        self.remove(&attempt.as_ref().map(doomed).unwrap_or_default());
+        match aborted {
+            Ok(files) => self.remove(&files),
+            Err(_) if matches!(error.kind, Kind::Request | Kind::Data | Kind::Unsupported) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(None)
+    }
+
+    fn committed_by_now(&self, attempt: Option<&Attempt>) -> Result<Option<JobResult>> {
+        let result = Snapshot::load(self.root, None)?.map(|snapshot| self.identity.result_by(&snapshot)).transpose()?;
+        Ok(result.flatten().map(|result| self.committed_elsewhere(attempt, result)))
+    }
+
+    /// Only for a job that is known to have committed.
+    fn remove_journal(&self) {
+        if self.identity.is_chosen && !self.session.options.dry_run {
+            self.remove(&Journal::new(self.root, &self.identity).files().unwrap_or_default());
+        }
+    }
+
+    /// A file that cannot be deleted now is in no commit, and harms nobody.
+    fn remove(&self, files: &[String]) {
+        if let Some(Err(error)) = (!files.is_empty()).then(|| self.root.delete(files)) {
+            self.session.warn(format!("unused files are left behind: {error}"));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Runs a plan's tasks in this process, a few at a time, and hands on their outcomes.
+
+use crate::sql::Engine;
+use datafusion::physical_plan::ExecutionPlan;
+use dredge_common::{Error, Result};
+use dredge_proto::{Outcome, Plan, Slice, Task};
+use dredge_worker::node::{self, Report};
+use futures::TryStreamExt;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+/// Told of outcomes as they come.
+pub trait Listener {
+    fn accept(&mut self, task: usize, outcome: Outcome);
+
+    /// Called after every outcome and every so often. An error stops the job.
+    fn tick(&mut self) -> Result<()>;
+}
+
+/// The size of a task's input, for showing progress.
+pub fn input_bytes(plan: &Plan, task: &Task) -> u64 {
+    match task {
+        Task::Query { slice, .. } => plan.counts.query.bytes / slice.count as u64,
+        _ => task.replaces().iter().map(|add| add.size).sum(),
+    }
+}
+
+pub struct Runner<'a> {
+    pub engine: &'a Engine,
+    pub slots: usize,
+    /// Plans one slice of the job's query.
+    pub query: &'a dyn Fn(Slice) -> Result<Arc<dyn ExecutionPlan>>,
+}
+
+impl Runner<'_> {
+    /// How much of the memory for tasks a task claims. The others stream, and claim none.
+    fn claim(&self, plan: &Plan, task: &Task) -> f64 {
+        match task {
+            Task::Cluster { .. } => input_bytes(plan, task) as f64 / crate::optimize::cube_bytes(&self.engine.resources) as f64,
+            Task::Query { .. } => 0.5,
+            _ => 0.0,
+        }
+    }
+
+    fn start(&self, plan: &Plan, number: usize) -> Result<impl Future<Output = Result<Outcome>> + use<>> {
+        let resources = &self.engine.resources;
+        let node = match &plan.tasks[number] {
+            Task::Query { slice, change_feed } => node::write(resources, &plan.output, number, *change_feed, (self.query)(*slice)?)?,
+            task => node::tasks(resources, &plan.output, &[(number, task)])?,
+        };
+        let batches = self.engine.stream(node)?;
+        Ok(async move {
+            let batches: Vec<_> = batches.try_collect().await?;
+            let reports: Vec<Report> = batches.iter().map(node::reports).collect::<Result<Vec<_>>>()?.concat();
+            reports.into_iter().try_fold(Outcome::default(), |mut all, (_, outcome)| {
+                all.absorb(outcome?);
+                Ok(all)
+            })
+        })
+    }
+
+    /// Returns only when no task is running any more, so that the caller knows of every file written.
+    pub fn run(&self, plan: &Plan, pending: Vec<usize>, listener: &mut dyn Listener) -> Result<()> {
+        let mut pending = VecDeque::from(pending);
+        let (sender, receiver) = channel();
+        let mut running: BTreeMap<usize, f64> = BTreeMap::new();
+        let mut result = Ok(());
+        loop {
+            while let Some(&number) = pending.front().filter(|_| result.is_ok() && running.len() < self.slots) {
+                let claim = self.claim(plan, &plan.tasks[number]);
+                if !running.is_empty() && running.values().sum::<f64>() + claim > 1.0 {
+                    break;
+                }
+                pending.pop_front();
+                result = self.engine.resources.control.check().and_then(|()| self.start(plan, number)).map(|task| {
+                    let (sender, runtime) = (sender.clone(), &self.engine.runtime);
+                    let task = runtime.spawn(task);
+                    runtime.spawn(async move { sender.send((number, task.await.map_err(Error::internal).flatten())).is_ok() });
+                    running.insert(number, claim);
+                });
+            }
+            if running.is_empty() {
+                return result;
+            }
+            match receiver.recv_timeout(Duration::from_millis(100)) {
+                Ok((number, outcome)) => {
+                    running.remove(&number);
+                    result = result.and(outcome.map(|outcome| listener.accept(number, outcome)));
+                }
+                Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}
+            }
+            result = result.and_then(|()| listener.tick());
+        }
+    }
+}

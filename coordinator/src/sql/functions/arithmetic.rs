@@ -1,0 +1,198 @@
+//! `+ - * / % DIV`, with Spark's result types. Overflow and division by zero are errors.
+
+use arrow::array::{Array, ArrayRef, AsArray, Datum, Decimal128Array, Scalar};
+use arrow::compute::kernels::numeric;
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, i256};
+use arrow::error::ArrowError;
+use datafusion::common::Result;
+use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
+use dredge_common::fail;
+use std::sync::Arc;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Operation {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+    IntegerDivide,
+}
+
+use Operation::*;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Arithmetic {
+    operation: Operation,
+    signature: Signature,
+}
+
+pub fn all() -> Vec<ScalarUDF> {
+    [Add, Subtract, Multiply, Divide, Remainder, IntegerDivide].map(Operation::function).into()
+}
+
+impl Operation {
+    fn function(self) -> ScalarUDF {
+        Arithmetic { operation: self, signature: Signature::user_defined(Volatility::Immutable) }.into()
+    }
+
+    pub fn apply(self, left: Expr, right: Expr) -> Expr {
+        self.function().call(vec![left, right])
+    }
+
+    /// The precision and scale of the result. Past 38 digits the fraction gives way, down to 6.
+    fn decimal_type(self, (p1, s1): (i32, i32), (p2, s2): (i32, i32)) -> (u8, i8) {
+        let (whole, scale) = match self {
+            Add | Subtract => ((p1 - s1).max(p2 - s2) + 1, s1.max(s2)),
+            Multiply => (p1 - s1 + p2 - s2 + 1, s1 + s2),
+            Divide => (p1 - s1 + s2, (s1 + p2 + 1).max(6)),
+            Remainder => ((p1 - s1).min(p2 - s2), s1.max(s2)),
+            IntegerDivide => (38, 0),
+        };
+        let scale = if whole + scale > 38 { (38 - whole).max(scale.min(6)) } else { scale };
+        ((whole + scale).clamp(1, 38) as u8, scale as i8)
+    }
+}
+
+fn digits(kind: &DataType) -> (i32, i32) {
+    match kind {
+        DataType::Decimal128(precision, scale) => ((*precision).into(), (*scale).into()),
+        DataType::Int8 => (3, 0),
+        DataType::Int16 => (5, 0),
+        DataType::Int32 => (10, 0),
+        _ => (20, 0),
+    }
+}
+
+impl ScalarUDFImpl for Arithmetic {
+    fn name(&self) -> &str {
+        match self.operation {
+            Add => "dredge_add",
+            Subtract => "dredge_subtract",
+            Multiply => "dredge_multiply",
+            Divide => "dredge_divide",
+            Remainder => "dredge_remainder",
+            IntegerDivide => "dredge_div",
+        }
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
+        let [left, right] = types else { fail!(Request, "{} takes two numbers", self.name()) };
+        let number = |own: &DataType, other: &DataType| match own {
+            DataType::Null if other.is_numeric() => other.clone(),
+            _ if own.is_unsigned_integer() || (own.is_string() && other.is_integer()) => DataType::Int64,
+            DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => DataType::Decimal128(*precision, *scale),
+            _ if own.is_numeric() => own.clone(),
+            _ => DataType::Float64,
+        };
+        let (left, right) = (number(left, right), number(right, left));
+        let common = if left.is_floating() || right.is_floating() {
+            if self.operation == IntegerDivide {
+                fail!(Request, "DIV takes integers or decimals");
+            }
+            if left == right && self.operation != Divide { left } else { DataType::Float64 }
+        } else if left.is_decimal() || right.is_decimal() {
+            return Ok([left, right].map(|kind| DataType::Decimal128(digits(&kind).0 as u8, digits(&kind).1 as i8)).into());
+        } else {
+            match self.operation {
+                Divide => DataType::Float64,
+                IntegerDivide => DataType::Int64,
+                _ => std::cmp::max_by_key(left, right, digits),
+            }
+        };
+        Ok(vec![common.clone(), common])
+    }
+
+    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
+        Ok(match &self.coerce_types(types)?[..] {
+            _ if self.operation == IntegerDivide => DataType::Int64,
+            [left, right] if left.is_decimal() => {
+                let (precision, scale) = self.operation.decimal_type(digits(left), digits(right));
+                DataType::Decimal128(precision, scale)
+            }
+            common => common[0].clone(),
+        })
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let datum = |value: &ColumnarValue| -> Result<Box<dyn Datum>> {
+            Ok(match value {
+                ColumnarValue::Scalar(scalar) => Box::new(Scalar::new(scalar.to_array()?)),
+                ColumnarValue::Array(array) => Box::new(array.clone()),
+            })
+        };
+        let arrays = || ColumnarValue::values_to_arrays(&call.args);
+        let (left, right) = (&*datum(&call.args[0])?, &*datum(&call.args[1])?);
+        let kind = call.args[0].data_type();
+        if kind.is_floating() && matches!(self.operation, Divide | Remainder) {
+            check_divisors(&arrays()?)?;
+        }
+        let result = match self.operation {
+            _ if kind.is_decimal() => super::cast::convert(&decimal(self.operation, &arrays()?)?, call.return_type())?,
+            Add => numeric::add(left, right)?,
+            Subtract => numeric::sub(left, right)?,
+            Multiply => numeric::mul(left, right)?,
+            Divide | IntegerDivide => numeric::div(left, right)?,
+            Remainder => numeric::rem(left, right)?,
+        };
+        super::like_arguments(result, &call.args)
+    }
+}
+
+fn check_divisors(operands: &[ArrayRef]) -> Result<(), ArrowError> {
+    let divisors = arrow::compute::cast(&operands[1], &DataType::Float64)?;
+    let mut divisors = divisors.as_primitive::<Float64Type>().iter().enumerate();
+    if divisors.any(|(row, divisor)| divisor == Some(0.0) && operands[0].is_valid(row)) { Err(ArrowError::DivideByZero) } else { Ok(()) }
+}
+
+fn decimal(operation: Operation, operands: &[ArrayRef]) -> Result<ArrayRef, ArrowError> {
+    let (left, right) = (operands[0].as_primitive::<Decimal128Type>(), operands[1].as_primitive::<Decimal128Type>());
+    let (s1, s2) = (i32::from(left.scale()), i32::from(right.scale()));
+    let (precision, scale) = operation.decimal_type(digits(left.data_type()), digits(right.data_type()));
+    let aligned = s1.max(s2);
+    let (up1, up2) = (10i128.pow((aligned - s1) as u32), 10i128.pow((aligned - s2) as u32));
+    let result: Decimal128Array = match operation {
+        // Under 38 digits, the result type holds every result exactly.
+        Add if precision < 38 => arrow::compute::binary(left, right, |a, b| a.wrapping_mul(up1).wrapping_add(b.wrapping_mul(up2)))?,
+        Subtract if precision < 38 => arrow::compute::binary(left, right, |a, b| a.wrapping_mul(up1).wrapping_sub(b.wrapping_mul(up2)))?,
+        Multiply if precision < 38 => arrow::compute::binary(left, right, i128::wrapping_mul)?,
+        _ => {
+            let limit = 10i128.pow(precision.into());
+            arrow::compute::try_binary(left, right, |a, b| {
+                if b == 0 && matches!(operation, Divide | Remainder | IntegerDivide) {
+                    return Err(ArrowError::DivideByZero);
+                }
+                let exact = wide(operation, (i256::from_i128(a), s1), (i256::from_i128(b), s2), scale.into());
+                let fitting = exact.and_then(i256::to_i128).filter(|result| result.unsigned_abs() < limit as u128);
+                fitting.ok_or_else(|| ArrowError::ArithmeticOverflow(format!("a result does not fit DECIMAL({precision},{scale})")))
+            })?
+        }
+    };
+    Ok(Arc::new(result.with_precision_and_scale(precision, scale)?))
+}
+
+/// The result in units of `scale`, rounded half away from zero. `None` if even 256 bits overflow.
+fn wide(operation: Operation, (a, s1): (i256, i32), (b, s2): (i256, i32), scale: i32) -> Option<i256> {
+    let power = |exponent: i32| i256::from_i128(10).checked_pow(exponent.max(0) as u32);
+    let aligned = s1.max(s2);
+    let both = || Some((a.checked_mul(power(aligned - s1)?)?, b.checked_mul(power(aligned - s2)?)?));
+    let (numerator, denominator, own_scale) = match operation {
+        Add => (both().and_then(|(a, b)| a.checked_add(b))?, i256::ONE, aligned),
+        Subtract => (both().and_then(|(a, b)| a.checked_sub(b))?, i256::ONE, aligned),
+        Remainder => (both().and_then(|(a, b)| a.checked_rem(b))?, i256::ONE, aligned),
+        Multiply => (a.checked_mul(b)?, i256::ONE, s1 + s2),
+        Divide => (a, b, s1 - s2),
+        IntegerDivide => return both().and_then(|(a, b)| a.checked_div(b)),
+    };
+    let (numerator, denominator) = (numerator.checked_mul(power(scale - own_scale)?)?, denominator.checked_mul(power(own_scale - scale)?)?);
+    if denominator == i256::ONE {
+        return Some(numerator);
+    }
+    let (quotient, rest) = (numerator.checked_div(denominator)?, numerator.checked_rem(denominator)?.wrapping_abs());
+    let rounds_away = rest >= denominator.wrapping_abs() - rest;
+    quotient.checked_add(if rounds_away { numerator.signum() * denominator.signum() } else { i256::ZERO })
+}

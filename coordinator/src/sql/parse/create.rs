@@ -1,0 +1,83 @@
+//! CREATE TABLE, REPLACE TABLE and CREATE TEMPORARY VIEW.
+
+use super::Reader;
+use crate::sql::{Create, IfExists, Statement, TableName};
+use datafusion::sql::sqlparser::tokenizer::Token;
+use dredge_common::Result;
+
+impl Reader<'_> {
+    pub(super) fn create(&mut self) -> Result<Statement> {
+        let mut if_exists = match self.takes("CREATE") {
+            true if self.takes("OR REPLACE") => IfExists::Replace,
+            true => IfExists::Fail,
+            false => self.expect("REPLACE").map(|()| IfExists::MustReplace)?,
+        };
+        if self.takes("TEMPORARY VIEW") || self.takes("TEMP VIEW") {
+            let name = self.name()?.to_lowercase();
+            self.expect("AS")?;
+            return Ok(Statement::CreateView { name, query: self.query()?, replace: if_exists != IfExists::Fail });
+        }
+        self.takes("EXTERNAL");
+        if !self.takes("TABLE") {
+            return Err(self.expected("TABLE or TEMPORARY VIEW"));
+        }
+        if if_exists == IfExists::Fail && self.takes("IF NOT EXISTS") {
+            if_exists = IfExists::Keep;
+        }
+        let table = self.table()?;
+        let columns = if self.sees_token(&Token::LParen) && !self.sees_query() { self.list(Self::column)? } else { Vec::new() };
+        let mut create = Create { table, if_exists, columns, partition_by: Vec::new(), cluster_by: Vec::new(), comment: None, properties: Vec::new(), query: None };
+        while self.table_option(&mut create)? {}
+        if self.takes("AS") || self.sees_query() {
+            if !create.columns.is_empty() {
+                return Err(self.error_here("a table made by AS SELECT takes its columns from the query; drop the list of columns"));
+            }
+            create.query = Some(self.query()?);
+        } else if create.columns.is_empty() {
+            return Err(self.expected("a list of columns, or AS SELECT"));
+        }
+        Ok(Statement::Create(create))
+    }
+
+    /// False if none comes next.
+    fn table_option(&mut self, create: &mut Create) -> Result<bool> {
+        if self.takes("USING") {
+            self.expect("DELTA")?;
+        } else if self.takes("PARTITIONED BY") {
+            create.partition_by = self.list(|reader| {
+                let is_typed = matches!(reader.parser.peek_nth_token_ref(1).token, Token::Word(_));
+                if !is_typed {
+                    return reader.name();
+                }
+                create.columns.push(reader.column()?);
+                Ok(create.columns[create.columns.len() - 1].name.clone())
+            })?;
+        } else if self.takes("CLUSTER BY") {
+            create.cluster_by = self.list(Self::path)?;
+        } else if self.takes("COMMENT") {
+            create.comment = Some(self.string()?);
+        } else if self.takes("TBLPROPERTIES") {
+            create.properties.extend(self.list(Self::property)?);
+        } else if self.takes("LOCATION") {
+            create.table = TableName::Address(self.string()?);
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn property(&mut self) -> Result<(String, String)> {
+        let name = self.string().or_else(|_| self.path().map(|parts| parts.join(".")))?;
+        let _ = self.parser.consume_token(&Token::Eq);
+        let sign = if self.parser.consume_token(&Token::Minus) { "-" } else { "" };
+        match self.parser.peek_token().token {
+            Token::Number(number, _) => {
+                self.parser.advance_token();
+                Ok((name, format!("{sign}{number}")))
+            }
+            _ if self.takes("TRUE") => Ok((name, "true".into())),
+            _ if self.takes("FALSE") => Ok((name, "false".into())),
+            _ => Ok((name, self.string()?)),
+        }
+    }
+}

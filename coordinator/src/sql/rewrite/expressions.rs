@@ -1,0 +1,199 @@
+//! Spark's literals, casts and function names, in DataFusion's terms.
+
+use crate::sql::{Expr, Source, functions, quote};
+use datafusion::sql::sqlparser::ast::{
+    ArrayElemTypeDef, BinaryOperator, CastKind, DataType, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, ObjectName,
+    UnaryOperator, Value, WindowFrameBound, WindowType,
+};
+use dredge_common::{Result, fail};
+
+/// Carries a type's text, with its field names as the user spelled them.
+pub const SPELLED_TYPE: &str = "__dredge_type";
+
+fn text(text: impl Into<String>) -> Expr {
+    Expr::value(Value::SingleQuotedString(text.into()))
+}
+
+fn call(name: &str, arguments: Vec<Expr>) -> Expr {
+    let args = arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))).collect();
+    Expr::Function(Function {
+        name: ObjectName::from(vec![Ident::new(name)]),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(FunctionArgumentList { duplicate_treatment: None, args, clauses: Vec::new() }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
+}
+
+pub fn cast_to(expr: Expr, kind: &dredge_common::schema::Type) -> Expr {
+    plain_cast(expr, &kind.to_string())
+}
+
+fn plain_cast(expr: Expr, kind: &str) -> Expr {
+    let data_type = DataType::Custom(ObjectName::from(vec![Ident::new(SPELLED_TYPE)]), vec![kind.into()]);
+    Expr::Cast { kind: CastKind::DoubleColon, expr: expr.into(), data_type, array: false, format: None }
+}
+
+fn spark_cast(expr: Expr, kind: &str) -> Expr {
+    call(functions::CAST, vec![expr, plain_cast(Expr::value(Value::Null), kind)])
+}
+
+fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+    Expr::BinaryOp { left: left.into(), op, right: right.into() }
+}
+
+/// Takes the INT type off a literal again, where the grammar wants a bare number.
+pub fn untyped(expr: &mut Expr) {
+    if let Expr::Cast { kind: CastKind::DoubleColon, expr: inner, .. } = expr
+        && matches!(&**inner, Expr::Value(value) if matches!(value.value, Value::Number(..)))
+    {
+        *expr = *inner.clone();
+    }
+}
+
+/// Makes `-2147483648` one literal, since its digits alone do not fit an INT.
+pub fn fold_sign(expr: &mut Expr) {
+    if let Expr::UnaryOp { op: UnaryOperator::Minus, expr: inner } = expr
+        && let Expr::Value(value) = &**inner
+        && let Value::Number(digits, is_long) = &value.value
+    {
+        *expr = Expr::value(Value::Number(format!("-{digits}"), *is_long));
+    }
+}
+
+fn type_text(kind: &DataType, source: &Source) -> String {
+    match kind {
+        DataType::Struct(fields, _) => {
+            let name = |name: &Option<Ident>| quote(&name.as_ref().map(|name| source.spelled(name)).unwrap_or_default());
+            let fields: Vec<String> = fields.iter().map(|field| format!("{}: {}", name(&field.field_name), type_text(&field.field_type, source))).collect();
+            format!("STRUCT<{} >", fields.join(", "))
+        }
+        DataType::Array(ArrayElemTypeDef::AngleBracket(element)) => format!("ARRAY<{} >", type_text(element, source)),
+        DataType::Map(key, value, ..) => format!("MAP<{}, {} >", type_text(key, source), type_text(value, source)),
+        DataType::Custom(name, text) if name.to_string() == SPELLED_TYPE => text.concat(),
+        other => other.to_string(),
+    }
+}
+
+fn number(digits: &str, is_long: bool) -> Option<Expr> {
+    let bare = || Expr::value(Value::Number(digits.into(), false));
+    if digits.contains(['e', 'E']) {
+        Some(plain_cast(text(digits), "DOUBLE"))
+    } else if digits.parse::<i32>().is_ok() && !is_long {
+        Some(plain_cast(bare(), "INT"))
+    } else if digits.parse::<i64>().is_ok() {
+        Some(bare())
+    } else {
+        let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+        let precision = (whole.trim_start_matches(['-', '0']).len() + fraction.len()).max(1);
+        Some(plain_cast(text(digits), &format!("DECIMAL({precision},{})", fraction.len())))
+    }
+}
+
+/// Called on an expression whose parts are already rewritten. `clock` is in microseconds.
+pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) -> Result<()> {
+    let rewritten = match expr {
+        Expr::Value(value) if let Value::Number(digits, is_long) = &value.value => number(digits, *is_long),
+        Expr::Cast { data_type: DataType::Interval { .. }, .. } => None,
+        Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => Some(spark_cast(*expr.clone(), &type_text(data_type, source))),
+        Expr::Cast { expr, data_type, .. } => Some(call(functions::TRY_CAST, vec![*expr.clone(), plain_cast(Expr::value(Value::Null), &type_text(data_type, source))])),
+        Expr::TypedString(typed) => Some(spark_cast(Expr::Value(typed.value.clone()), &typed.data_type.to_string())),
+        Expr::Interval(interval) => {
+            untyped(&mut interval.value);
+            None
+        }
+        Expr::UnaryOp { op: UnaryOperator::Minus, expr } if !matches!(**expr, Expr::Interval(_)) => Some(call("negative", vec![*expr.clone()])),
+        Expr::UnaryOp { op: op @ UnaryOperator::BangNot, .. } => {
+            *op = UnaryOperator::Not;
+            None
+        }
+        Expr::Between { expr, negated, low, high } => {
+            let within = binary(binary(*expr.clone(), BinaryOperator::GtEq, *low.clone()), BinaryOperator::And, binary(*expr.clone(), BinaryOperator::LtEq, *high.clone()));
+            let within = Expr::Nested(within.into());
+            Some(if *negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: within.into() } } else { within })
+        }
+        Expr::RLike { negated, expr, pattern, .. } => {
+            let matches = call("regexp_like", vec![*expr.clone(), *pattern.clone()]);
+            Some(if *negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: matches.into() } } else { matches })
+        }
+        Expr::Struct { values, fields } if fields.is_empty() => Some(call("named_struct", named_fields(values, source))),
+        Expr::Function(function) => rewrite_call(function, clock)?,
+        _ => None,
+    };
+    if let Some(rewritten) = rewritten {
+        *expr = rewritten;
+    }
+    Ok(())
+}
+
+fn named_fields(values: &[Expr], source: &Source) -> Vec<Expr> {
+    let pair = |(position, value): (usize, &Expr)| match value {
+        Expr::Named { expr, name } => [text(source.spelled(name)), *expr.clone()],
+        Expr::Identifier(name) => [text(source.spelled(name)), value.clone()],
+        Expr::CompoundIdentifier(parts) => [text(source.spelled(&parts[parts.len() - 1])), value.clone()],
+        _ => [text(format!("col{}", position + 1)), value.clone()],
+    };
+    values.iter().enumerate().flat_map(pair).collect()
+}
+
+fn rewrite_call(function: &mut Function, clock: i64) -> Result<Option<Expr>> {
+    if let Some(WindowType::WindowSpec(window)) = &mut function.over {
+        for bound in window.window_frame.iter_mut().flat_map(|frame| std::iter::once(&mut frame.start_bound).chain(&mut frame.end_bound)) {
+            if let WindowFrameBound::Preceding(Some(rows)) | WindowFrameBound::Following(Some(rows)) = bound {
+                untyped(rows);
+            }
+        }
+    }
+    let name = function.name.to_string().to_lowercase();
+    let mut places: Vec<&mut Expr> = match &mut function.args {
+        FunctionArguments::List(list) => list.args.iter_mut().filter_map(|argument| if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument { Some(expr) } else { None }).collect(),
+        _ => Vec::new(),
+    };
+    let arguments: Vec<Expr> = places.iter().map(|place| Expr::clone(place)).collect();
+    let now = || {
+        let time = chrono::DateTime::from_timestamp_micros(clock).unwrap_or_default();
+        spark_cast(text(time.to_rfc3339()), "TIMESTAMP")
+    };
+    let part = |unit: &str, of: &Expr| spark_cast(call("date_part", vec![text(unit), call(functions::TEMPORAL, vec![of.clone()])]), "INT");
+    Ok(Some(match (name.as_str(), &arguments[..]) {
+        ("sum", [value]) => {
+            *places[0] = call(functions::SUM_INPUT, vec![value.clone()]);
+            call(functions::SUM_RESULT, vec![Expr::Function(function.clone())])
+        }
+        // These read the literal itself.
+        ("lag" | "lead" | "nth_value" | "ntile", _) => {
+            places.into_iter().skip(usize::from(name != "ntile")).take(1).for_each(untyped);
+            return Ok(None);
+        }
+        ("row_number" | "rank" | "dense_rank", []) => plain_cast(Expr::Function(function.clone()), "INT"),
+        ("now" | "current_timestamp", []) => now(),
+        ("current_date" | "curdate", []) => spark_cast(now(), "DATE"),
+        ("year" | "quarter" | "month" | "day" | "hour" | "minute" | "second", [time]) => part(&name, time),
+        ("dayofmonth", [time]) => part("day", time),
+        ("dayofyear", [time]) => part("doy", time),
+        ("dayofweek", [time]) => part("dow", time),
+        ("weekofyear", [time]) => part("week", time),
+        ("to_date" | "date", [value]) => spark_cast(value.clone(), "DATE"),
+        ("to_timestamp" | "timestamp", [value]) => spark_cast(value.clone(), "TIMESTAMP"),
+        ("string" | "boolean" | "tinyint" | "smallint" | "int" | "bigint" | "float" | "double", [value]) => spark_cast(value.clone(), &name),
+        ("rand", []) => call("random", Vec::new()),
+        ("isnull", [value]) => Expr::IsNull(value.clone().into()),
+        ("isnotnull", [value]) => Expr::IsNotNull(value.clone().into()),
+        ("explode", [array]) => call("unnest", vec![array.clone()]),
+        ("try_divide", [left, right]) => binary(left.clone(), BinaryOperator::Divide, call("nullif", vec![right.clone(), plain_cast(text("0"), "TINYINT")])),
+        ("map", pairs) if pairs.len() % 2 == 0 => {
+            let every_other = |start: usize| call("make_array", pairs.iter().skip(start).step_by(2).cloned().collect());
+            call("map_from_arrays", vec![every_other(0), every_other(1)])
+        }
+        ("regexp_replace", [value, pattern, replacement]) => call("regexp_replace", vec![value.clone(), pattern.clone(), replacement.clone(), text("g")]),
+        ("log", [value]) => call("ln", vec![value.clone()]),
+        // DataFusion has functions of these names, which would give other results than Spark's.
+        ("to_date" | "to_timestamp" | "date_format" | "to_char" | "from_unixtime" | "regexp_replace", _) => {
+            fail!(Request, "{name} with these arguments is not supported, since its patterns would not be Spark's")
+        }
+        _ => return Ok(None),
+    }))
+}

@@ -1,0 +1,151 @@
+//! Commands and flags.
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use dredge_common::units::parse_size;
+use dredge_common::{Result, fail};
+use std::path::PathBuf;
+
+/// MERGE, OPTIMIZE and backfills for Delta Lake, without a Spark cluster.
+#[derive(Parser)]
+#[command(name = "dredge", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make sample data, run a backfill, a MERGE and a Z-order, and show what each did
+    Demo {
+        /// Where the sample tables go
+        #[arg(default_value = "dredge-demo")]
+        dir: String,
+    },
+    /// Run statements in Delta Spark's dialect, stopping at the first error
+    #[command(after_help = "Example:\n  dredge sql \"DELETE FROM orders WHERE day < '2030-01-01'\" --warehouse s3://lake/silver")]
+    Sql {
+        /// Statements, split at ';' [default: standard input]
+        #[arg(allow_hyphen_values = true, value_parser = statements)]
+        sql: Option<String>,
+        /// Read the statements from a file
+        #[arg(short, long, conflicts_with = "sql")]
+        file: Option<PathBuf>,
+    },
+    /// Compact small files, or cluster a table by some columns
+    #[command(after_help = "Example:\n  dredge optimize lake/orders --zorder-by customer,day --where \"year = 2030\"")]
+    Optimize {
+        /// A name, a path or a URL
+        #[arg(id = "TABLE")]
+        table: String,
+        /// Columns to cluster by
+        #[arg(long, value_name = "A,B")]
+        zorder_by: Option<String>,
+        /// Only the partitions that pass this condition
+        #[arg(long = "where", value_name = "PRED")]
+        predicate: Option<String>,
+        /// Size of the new files [default: the table's delta.targetFileSize, else 256MiB]
+        #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+        target_size: Option<u64>,
+        /// Also cluster the files that are clustered already
+        #[arg(long)]
+        full: bool,
+    },
+    /// Upsert rows, or apply a change log
+    #[command(after_help = "Example:\n  dredge merge lake/accounts --source changes.parquet --on id --sequence-by at --delete-when \"op = 'D'\"")]
+    Merge {
+        /// A name, a path or a URL
+        #[arg(id = "TABLE")]
+        table: String,
+        /// A Delta table, or a Parquet, CSV or JSON file or folder
+        #[arg(long, value_name = "PATH")]
+        source: String,
+        /// The columns that identify a row
+        #[arg(long, value_name = "K1,K2")]
+        on: String,
+        /// Of several rows for one key, take the one that is highest in this column
+        #[arg(long, value_name = "COL")]
+        sequence_by: Option<String>,
+        /// Source rows that pass this condition delete their key
+        #[arg(long, value_name = "PRED")]
+        delete_when: Option<String>,
+    },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Common {
+    /// The name t means URL/t, and db.t means URL/db/t
+    #[arg(long, global = true, env = "DREDGE_WAREHOUSE", value_name = "URL", default_value = ".")]
+    pub warehouse: String,
+    /// Name one table; repeatable
+    #[arg(long, global = true, env = "DREDGE_TABLE", value_name = "NAME=URL")]
+    pub table: Vec<String>,
+    /// Change a setting, as SQL's SET does; repeatable
+    #[arg(long, global = true, env = "DREDGE_SET", value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Of standard output
+    #[arg(long, global = true, env = "DREDGE_FORMAT", default_value = "table")]
+    pub format: Format,
+    /// Write the last statement's rows to a .parquet, .csv or .json file
+    #[arg(long, global = true, env = "DREDGE_OUTPUT", value_name = "FILE")]
+    pub output: Option<String>,
+    /// Print the plan, and write nothing
+    #[arg(long, global = true, env = "DREDGE_DRY_RUN", value_parser = clap::builder::BoolishValueParser::new())]
+    pub dry_run: bool,
+    /// Make the job resumable, and apply it only once
+    #[arg(long, global = true, env = "DREDGE_JOB_ID", value_name = "ID")]
+    pub job_id: Option<String>,
+    /// [default: three quarters of the machine's or the container's]
+    #[arg(long, global = true, env = "DREDGE_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    pub memory: Option<u64>,
+    /// [default: the machine's or the container's processors]
+    #[arg(long, global = true, env = "DREDGE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub threads: Option<u16>,
+    /// For what does not fit in memory [default: the system's temporary folder]
+    #[arg(long, global = true, env = "DREDGE_SPILL_DIR", value_name = "DIR")]
+    pub spill_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Table,
+    /// One object for each row, on a line of its own
+    Json,
+    Csv,
+}
+
+/// A script may open with a `--` comment, but a mistyped flag must not pass for one.
+fn statements(text: &str) -> Result<String> {
+    if text.starts_with('-') && !text.contains('\n') {
+        fail!(Request, "there is no such flag");
+    }
+    Ok(text.into())
+}
+
+/// Reads `NAME=VALUE` arguments. One argument, as in a variable, may hold several, split by commas.
+pub fn pairs(flag: &str, arguments: &[String]) -> Result<Vec<(String, String)>> {
+    let mut pairs: Vec<(String, String)> = Vec::new();
+    for argument in arguments.iter().filter(|argument| !argument.is_empty()) {
+        let first = pairs.len();
+        for piece in argument.split(',') {
+            let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
+            match (piece.split_once('=').filter(|(name, _)| is_name(name.trim())), pairs[first..].last_mut()) {
+                (Some((name, value)), _) => pairs.push((name.trim().into(), value.into())),
+                (None, Some((_, value))) => *value += &format!(",{piece}"),
+                (None, None) => fail!(Request, "{flag} takes NAME=VALUE"),
+            }
+        }
+    }
+    Ok(pairs)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_comma_splits_only_before_another_name() {
+        let pairs = super::pairs("--table", &["a=/x,y/p=1,b=s3://z".into()]).unwrap();
+        assert_eq!(pairs, [("a".into(), "/x,y/p=1".into()), ("b".into(), "s3://z".into())]);
+    }
+}

@@ -1,0 +1,49 @@
+//! What the process takes from its surroundings: processors, memory, a spill folder and signals.
+
+use crate::args::Common;
+use dredge_common::control::Control;
+use dredge_common::{Error, Kind, Result};
+use dredge_worker::Resources;
+use std::sync::{Arc, OnceLock};
+
+fn memory_limit() -> u64 {
+    // SAFETY: `sysconf` only reads.
+    let physical = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES).max(0) as u64 * libc::sysconf(libc::_SC_PAGESIZE).max(0) as u64 };
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits.iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
+    limits.chain(Some(physical).filter(|bytes| *bytes > 0)).min().unwrap_or(4 << 30)
+}
+
+pub fn resources(common: &Common) -> Result<Resources> {
+    let threads = common.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
+    rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(16 << 20).build_global().map_err(Error::internal)?;
+    if let Some(folder) = &common.spill_dir {
+        std::fs::create_dir_all(folder).map_err(|error| Error::new(Kind::Request, format!("cannot use --spill-dir {}: {error}", folder.display())))?;
+    }
+    Ok(Resources {
+        stores: Arc::default(),
+        control: Arc::default(),
+        memory: common.memory.unwrap_or_else(|| memory_limit() / 4 * 3),
+        spill_dir: common.spill_dir.clone().unwrap_or_else(std::env::temp_dir),
+        threads,
+    })
+}
+
+/// The first SIGINT or SIGTERM asks the job to stop tidily, and the second ends the process.
+pub fn catch_signals(control: &Arc<Control>) {
+    static CONTROL: OnceLock<Arc<Control>> = OnceLock::new();
+    extern "C" fn handle(signal: libc::c_int) {
+        if CONTROL.get().is_none_or(|control| control.interrupt(signal as u8)) {
+            // SAFETY: `_exit` may be called in a signal handler.
+            unsafe { libc::_exit(128 + signal) }
+        }
+    }
+    CONTROL.get_or_init(|| control.clone());
+    // SAFETY: the handler only swaps an atomic, or exits.
+    unsafe {
+        libc::signal(libc::SIGINT, handle as *const () as libc::sighandler_t);
+        libc::signal(libc::SIGTERM, handle as *const () as libc::sighandler_t);
+        // A limit on file sizes then fails the write, as a full disk does, instead of killing the process.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
+}

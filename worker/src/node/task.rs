@@ -1,0 +1,46 @@
+//! Runs tasks inside a plan node. A task's failure travels as data, so that its kind survives any
+//! runner.
+
+use super::{blocking, json_batch, json_items};
+use crate::Resources;
+use crate::write::{Target, insert};
+use arrow::array::RecordBatch;
+use datafusion::execution::SendableRecordBatchStream;
+use dredge_common::{Error, Result};
+use dredge_proto::{Outcome, Output, Task};
+use futures::StreamExt;
+use std::sync::Arc;
+
+/// A task's number, and how it ended.
+pub type Report = (usize, Result<Outcome>);
+
+/// Reads the output of a task node.
+pub fn reports(batch: &RecordBatch) -> Result<Vec<Report>> {
+    json_items(batch)
+}
+
+pub async fn run(resources: Arc<Resources>, output: Arc<Output>, (number, task): (usize, Task)) -> Result<RecordBatch> {
+    json_batch(&[(number, blocking(move || crate::run_task(&resources, &output, &task)).await)])
+}
+
+pub async fn write(resources: Arc<Resources>, output: Arc<Output>, number: usize, change_feed: bool, mut rows: SendableRecordBatchStream) -> Result<RecordBatch> {
+    // The end of the rows is a message, so that a query that was dropped cannot pass for a finished one.
+    let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Result<RecordBatch>>>(8);
+    let feed = async move {
+        loop {
+            let next = rows.next().await.map(|batch| batch.map_err(Error::from));
+            let is_last = !matches!(next, Some(Ok(_)));
+            if sender.send(next).await.is_err() || is_last {
+                break;
+            }
+        }
+    };
+    let written = blocking(move || {
+        let target = Target::new(&resources, &output)?;
+        let dropped = || Some(Err(Error::internal("the query was dropped")));
+        let batches = std::iter::from_fn(|| receiver.blocking_recv().unwrap_or_else(dropped));
+        insert(&target, batches.map(|batch| resources.control.check().and(batch)), change_feed)?;
+        Ok(target.finish())
+    });
+    json_batch(&[(number, futures::join!(written, feed).0)])
+}
