@@ -24,7 +24,9 @@ pub enum Command {
         dir: String,
     },
     /// Run statements in Delta Spark's dialect, stopping at the first error
-    #[command(after_help = "Example:\n  dredge sql \"DELETE FROM orders WHERE day < '2030-01-01'\" --warehouse s3://lake/silver")]
+    #[command(
+        after_help = "Example:\n  dredge sql \"DELETE FROM orders WHERE day < '2030-01-01'\" --warehouse s3://lake/silver"
+    )]
     Sql {
         /// Statements, split at ';' [default: standard input]
         #[arg(allow_hyphen_values = true, value_parser = statements)]
@@ -53,7 +55,9 @@ pub enum Command {
         full: bool,
     },
     /// Upsert rows, or apply a change log
-    #[command(after_help = "Example:\n  dredge merge lake/accounts --source changes.parquet --on id --sequence-by at --delete-when \"op = 'D'\"")]
+    #[command(
+        after_help = "Example:\n  dredge merge lake/accounts --source changes.parquet --on id --sequence-by at --delete-when \"op = 'D'\""
+    )]
     Merge {
         /// A name, a path or a URL
         #[arg(id = "TABLE")]
@@ -130,7 +134,8 @@ pub fn pairs(flag: &str, arguments: &[String]) -> Result<Vec<(String, String)>> 
     for argument in arguments.iter().filter(|argument| !argument.is_empty()) {
         let first = pairs.len();
         for piece in argument.split(',') {
-            let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
+            let is_name =
+                |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
             match (piece.split_once('=').filter(|(name, _)| is_name(name.trim())), pairs[first..].last_mut()) {
                 (Some((name, value)), _) => pairs.push((name.trim().into(), value.into())),
                 (None, Some((_, value))) => *value += &format!(",{piece}"),

@@ -35,7 +35,8 @@ WHEN NOT MATCHED THEN INSERT VALUES (s.id, s.id % 100000, s.id % 5000, DATE '203
     ),
 ];
 
-const ZORDER: (&str, &str) = ("Z-order: cluster by customer and product", "OPTIMIZE silver ZORDER BY (customer, product)");
+const ZORDER: (&str, &str) =
+    ("Z-order: cluster by customer and product", "OPTIMIZE silver ZORDER BY (customer, product)");
 
 /// How many files a statement about one customer has to read, and how many there are.
 fn lookup(session: &mut Session) -> Result<String> {

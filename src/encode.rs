@@ -27,19 +27,30 @@ impl<F: FnMut(usize, &mut Vec<u8>)> Encoder for WithClosure<F> {
 }
 
 impl EncoderFactory for SparkJson {
-    fn make_default_encoder<'a>(&self, field: &'a FieldRef, array: &'a dyn Array, options: &'a EncoderOptions) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
+    fn make_default_encoder<'a>(
+        &self,
+        field: &'a FieldRef,
+        array: &'a dyn Array,
+        options: &'a EncoderOptions,
+    ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
         let encoder: Box<dyn Encoder> = match array.data_type() {
             DataType::Float32 | DataType::Float64 => {
-                let (numbers, texts) = (arrow::compute::cast(array, &DataType::Float64)?, ArrayFormatter::try_new(array, &FormatOptions::new())?);
+                let (numbers, texts) = (
+                    arrow::compute::cast(array, &DataType::Float64)?,
+                    ArrayFormatter::try_new(array, &FormatOptions::new())?,
+                );
                 Box::new(WithClosure(move |row, out: &mut Vec<u8>| {
                     let text = texts.value(row).to_string();
                     let is_finite = numbers.as_primitive::<Float64Type>().value(row).is_finite();
-                    out.extend(if is_finite { text } else { format!("\"{}\"", text.replace("inf", "Infinity")) }.bytes());
+                    out.extend(
+                        if is_finite { text } else { format!("\"{}\"", text.replace("inf", "Infinity")) }.bytes(),
+                    );
                 }))
             }
             DataType::Map(..) => {
                 let map = array.as_map();
-                let (mut keys, mut values) = (make_encoder(field, map.keys(), options)?, make_encoder(field, map.values(), options)?);
+                let (mut keys, mut values) =
+                    (make_encoder(field, map.keys(), options)?, make_encoder(field, map.values(), options)?);
                 Box::new(WithClosure(move |row, out: &mut Vec<u8>| {
                     out.push(b'{');
                     let entries = map.value_offsets()[row] as usize..map.value_offsets()[row + 1] as usize;
@@ -47,7 +58,11 @@ impl EncoderFactory for SparkJson {
                         let mut key = Vec::new();
                         keys.encode(entry, &mut key);
                         let key = String::from_utf8_lossy(&key);
-                        let key = if key.starts_with('"') { key.into() } else { format!("\"{}\"", key.replace('\\', "\\\\").replace('"', "\\\"")) };
+                        let key = if key.starts_with('"') {
+                            key.into()
+                        } else {
+                            format!("\"{}\"", key.replace('\\', "\\\\").replace('"', "\\\""))
+                        };
                         out.extend(format!("{}{key}:", if entry == entries.start { "" } else { "," }).bytes());
                         if values.is_null(entry) { out.extend(b"null") } else { values.encode(entry, out) }
                     }
@@ -62,7 +77,10 @@ impl EncoderFactory for SparkJson {
 
 pub fn json(batches: Batches, out: &mut dyn Write) -> Result<()> {
     for batch in batches {
-        let mut writer = arrow::json::WriterBuilder::new().with_explicit_nulls(true).with_encoder_factory(Arc::new(SparkJson)).build::<_, LineDelimited>(Vec::new());
+        let mut writer = arrow::json::WriterBuilder::new()
+            .with_explicit_nulls(true)
+            .with_encoder_factory(Arc::new(SparkJson))
+            .build::<_, LineDelimited>(Vec::new());
         writer.write(&batch?)?;
         out.write_all(&writer.into_inner())?;
     }
@@ -78,7 +96,10 @@ fn flat(field: &FieldRef, array: &ArrayRef) -> Result<(String, ArrayRef)> {
     let mut encoder = make_encoder(field, array, &options)?;
     let text = |row| {
         let mut json = Vec::new();
-        array.is_valid(row).then(|| encoder.encode(row, &mut json)).map(|()| String::from_utf8_lossy(&json).into_owned())
+        array
+            .is_valid(row)
+            .then(|| encoder.encode(row, &mut json))
+            .map(|()| String::from_utf8_lossy(&json).into_owned())
     };
     Ok((field.name().clone(), Arc::new((0..array.len()).map(text).collect::<StringArray>())))
 }
@@ -87,7 +108,12 @@ pub fn csv(schema: &SchemaRef, batches: Batches, mut header: bool, out: &mut dyn
     // The empty batch at the end gives a result without rows its header.
     for batch in batches.chain([Ok(RecordBatch::new_empty(schema.clone()))]) {
         let batch = batch?;
-        let columns = schema.fields().iter().zip(batch.columns()).map(|(field, array)| flat(field, array)).collect::<Result<Vec<_>>>()?;
+        let columns = schema
+            .fields()
+            .iter()
+            .zip(batch.columns())
+            .map(|(field, array)| flat(field, array))
+            .collect::<Result<Vec<_>>>()?;
         let mut writer = arrow::csv::WriterBuilder::new().with_header(std::mem::take(&mut header)).build(Vec::new());
         writer.write(&RecordBatch::try_from_iter(columns)?)?;
         out.write_all(&writer.into_inner())?;
@@ -96,8 +122,11 @@ pub fn csv(schema: &SchemaRef, batches: Batches, mut header: bool, out: &mut dyn
 }
 
 pub fn parquet(schema: &SchemaRef, batches: Batches, out: &mut (dyn Write + Send)) -> Result<()> {
-    let properties = WriterProperties::builder().set_compression(parquet::basic::Compression::SNAPPY).set_coerce_types(true);
-    let options = ArrowWriterOptions::new().with_properties(properties.set_max_row_group_bytes(Some(128 << 20)).build()).with_skip_arrow_metadata(true);
+    let properties =
+        WriterProperties::builder().set_compression(parquet::basic::Compression::SNAPPY).set_coerce_types(true);
+    let options = ArrowWriterOptions::new()
+        .with_properties(properties.set_max_row_group_bytes(Some(128 << 20)).build())
+        .with_skip_arrow_metadata(true);
     let mut writer = ArrowWriter::try_new_with_options(out, schema.clone(), options)?;
     for batch in batches {
         writer.write(&batch?)?;

@@ -8,17 +8,25 @@ use std::sync::{Arc, OnceLock};
 
 fn memory_limit() -> u64 {
     // SAFETY: `sysconf` only reads.
-    let physical = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES).max(0) as u64 * libc::sysconf(libc::_SC_PAGESIZE).max(0) as u64 };
+    let physical =
+        unsafe { libc::sysconf(libc::_SC_PHYS_PAGES).max(0) as u64 * libc::sysconf(libc::_SC_PAGESIZE).max(0) as u64 };
     let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
     let limits = limits.iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
     limits.chain(Some(physical).filter(|bytes| *bytes > 0)).min().unwrap_or(4 << 30)
 }
 
 pub fn resources(common: &Common) -> Result<Resources> {
-    let threads = common.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
-    rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(16 << 20).build_global().map_err(Error::internal)?;
+    let threads =
+        common.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
+    rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .stack_size(16 << 20)
+        .build_global()
+        .map_err(Error::internal)?;
     if let Some(folder) = &common.spill_dir {
-        std::fs::create_dir_all(folder).map_err(|error| Error::new(Kind::Request, format!("cannot use --spill-dir {}: {error}", folder.display())))?;
+        std::fs::create_dir_all(folder).map_err(|error| {
+            Error::new(Kind::Request, format!("cannot use --spill-dir {}: {error}", folder.display()))
+        })?;
     }
     Ok(Resources {
         stores: Arc::default(),

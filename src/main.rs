@@ -13,6 +13,7 @@ use dredge_common::settings::{self, Settings};
 use dredge_common::{Error, Kind, Result, fail};
 use dredge_coordinator::sql::{self, TableName};
 use dredge_coordinator::{Options, Session, Upsert};
+use dredge_worker::read::as_utf8;
 use output::Printer;
 use progress::Display;
 use std::io::IsTerminal;
@@ -48,7 +49,9 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
     let resources = machine::resources(&common)?;
     let display = Display::start(&resources.control);
     let warnings = display.clone();
-    let mut session = Session::new(options(&common)?, settings(&common)?, resources, move |text| warnings.note(&format!("warning: {text}")))?;
+    let mut session = Session::new(options(&common)?, settings(&common)?, resources, move |text| {
+        warnings.note(&format!("warning: {text}"))
+    })?;
     let mut printer = Printer::new(&common, &session.resources.stores, display.clone())?;
     let script = match command {
         Command::Demo { dir } => {
@@ -59,12 +62,20 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
         Command::Optimize { table, zorder_by, predicate, target_size, full } => {
             target_size.map(|size| session.settings.set(settings::TARGET_SIZE.name, &size.to_string())).transpose()?;
             let address = sql::quote(&session.locate(&table_name(&session, &table)?)?.to_string());
-            let clauses = [full.then(|| "FULL".into()), predicate.map(|text| format!("WHERE {text}")), zorder_by.map(|names| format!("ZORDER BY ({names})"))];
-            single(format!("OPTIMIZE delta.{address}\n{}", clauses.into_iter().flatten().collect::<Vec<_>>().join("\n")))?
+            let clauses = [
+                full.then(|| "FULL".into()),
+                predicate.map(|text| format!("WHERE {text}")),
+                zorder_by.map(|names| format!("ZORDER BY ({names})")),
+            ];
+            single(format!(
+                "OPTIMIZE delta.{address}\n{}",
+                clauses.into_iter().flatten().collect::<Vec<_>>().join("\n")
+            ))?
         }
-        Command::Merge { table, source, on, sequence_by, delete_when } => {
-            single(Upsert { table: table_name(&session, &table)?, source, keys: on, sequence_by, delete_when }.to_sql(&mut session)?)?
-        }
+        Command::Merge { table, source, on, sequence_by, delete_when } => single(
+            Upsert { table: table_name(&session, &table)?, source, keys: on, sequence_by, delete_when }
+                .to_sql(&mut session)?,
+        )?,
     };
     machine::catch_signals(&session.resources.control);
     let result = session.run(&script, |outcome, is_last| printer.print(outcome, is_last));
@@ -80,8 +91,17 @@ fn single(statement: String) -> Result<String> {
 }
 
 fn options(common: &Common) -> Result<Options> {
-    let tables = args::pairs("--table", &common.table)?.into_iter().map(|(name, address)| (name.to_lowercase(), address)).collect();
-    Ok(Options { warehouse: common.warehouse.clone(), tables, job_id: common.job_id.clone(), dry_run: common.dry_run, is_simulated: false })
+    let tables = args::pairs("--table", &common.table)?
+        .into_iter()
+        .map(|(name, address)| (name.to_lowercase(), address))
+        .collect();
+    Ok(Options {
+        warehouse: common.warehouse.clone(),
+        tables,
+        job_id: common.job_id.clone(),
+        dry_run: common.dry_run,
+        is_simulated: false,
+    })
 }
 
 fn settings(common: &Common) -> Result<Settings> {
@@ -93,7 +113,8 @@ fn settings(common: &Common) -> Result<Settings> {
 /// A TABLE argument is a name as in SQL, unless it looks like a path or only a path has a table.
 fn table_name(session: &Session, text: &str) -> Result<TableName> {
     let exists = |name: &TableName| dredge_coordinator::log::Log::new(&session.locate(name)?).exists();
-    let (address, named) = (TableName::Address(text.into()), TableName::Named(text.split('.').map(String::from).collect()));
+    let (address, named) =
+        (TableName::Address(text.into()), TableName::Named(text.split('.').map(String::from).collect()));
     if let Some(inner) = text.strip_prefix("delta.`").and_then(|rest| rest.strip_suffix('`')) {
         return Ok(TableName::Address(inner.into()));
     }
@@ -106,10 +127,14 @@ fn script(text: Option<String>, file: Option<std::path::PathBuf>) -> Result<Stri
     match (text, file.filter(|file| file.as_os_str() != "-")) {
         (Some(text), _) => Ok(text),
         (_, Some(file)) => {
-            let text = std::fs::File::open(&file).and_then(|file| std::io::read_to_string(dredge_worker::read::text::as_utf8(file)));
+            let text = std::fs::File::open(&file).and_then(as_utf8).and_then(std::io::read_to_string);
             text.map_err(|error| unreadable(&file.display().to_string(), error))
         }
-        _ if std::io::stdin().is_terminal() => fail!(Request, "give the SQL as an argument, with -f FILE, or on standard input"),
-        _ => std::io::read_to_string(dredge_worker::read::text::as_utf8(std::io::stdin())).map_err(|error| unreadable("standard input", error)),
+        _ if std::io::stdin().is_terminal() => {
+            fail!(Request, "give the SQL as an argument, with -f FILE, or on standard input")
+        }
+        _ => as_utf8(std::io::stdin())
+            .and_then(std::io::read_to_string)
+            .map_err(|error| unreadable("standard input", error)),
     }
 }

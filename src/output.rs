@@ -33,9 +33,14 @@ impl OutputFile {
             _ => fail!(Request, "--output {address} must end in .parquet, .csv or .json"),
         };
         let location = stores.locate(address)?;
-        let stage = || tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(location.split().0.to_string());
+        let stage = || {
+            tempfile::Builder::new()
+                .permissions(PermissionsExt::from_mode(0o666))
+                .tempfile_in(location.split().0.to_string())
+        };
         let staged = (!location.is_remote()).then(stage).transpose();
-        let staged = staged.map_err(|error| Error::new(Kind::Request, format!("cannot write --output {address}: {}", error.kind())))?;
+        let staged = staged
+            .map_err(|error| Error::new(Kind::Request, format!("cannot write --output {address}: {}", error.kind())))?;
         Ok(Self { location, format, staged })
     }
 
@@ -50,7 +55,10 @@ impl OutputFile {
             return encode(&mut upload).and_then(|()| upload.finish());
         };
         encode(&mut staged)?;
-        staged.persist(self.location.to_string()).map(drop).map_err(|error| Error::from(error.error).within(&self.location))
+        staged
+            .persist(self.location.to_string())
+            .map(drop)
+            .map_err(|error| Error::from(error.error).within(&self.location))
     }
 }
 
@@ -61,7 +69,9 @@ struct Pipe {
 
 impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        std::io::stdout().write(bytes).inspect_err(|error| self.is_broken |= error.kind() == std::io::ErrorKind::BrokenPipe)
+        std::io::stdout()
+            .write(bytes)
+            .inspect_err(|error| self.is_broken |= error.kind() == std::io::ErrorKind::BrokenPipe)
     }
 
     fn flush(&mut self) -> std::io::Result<()> {
@@ -90,7 +100,13 @@ fn summary(result: &JobResult) -> Result<RecordBatch> {
         counted(tense("inserted", "to insert"), result.num_inserted_rows),
         counted(tense("updated", "to update"), result.num_updated_rows),
         counted(tense("deleted", "to delete"), result.num_deleted_rows),
-        ("files", Some(format!("+{} -{}, {} read, {} skipped", result.files_added, result.files_removed, result.files_read, result.files_skipped))),
+        (
+            "files",
+            Some(format!(
+                "+{} -{}, {} read, {} skipped",
+                result.files_added, result.files_removed, result.files_read, result.files_skipped
+            )),
+        ),
         sized(tense("read", "to read"), result.bytes_read),
         sized(tense("copied", "to copy"), result.bytes_copied),
         sized(tense("encoded", "to rewrite"), result.bytes_written.saturating_sub(result.bytes_copied)),
@@ -99,7 +115,9 @@ fn summary(result: &JobResult) -> Result<RecordBatch> {
         ("seconds", Some(format!("{:.2}", result.seconds))),
     ];
     let cells = cells.into_iter().filter(|(name, _)| result.dry_run || *name != "to skip");
-    Ok(RecordBatch::try_from_iter(cells.filter_map(|(name, text)| Some((name, Arc::new(StringArray::from(vec![text?])) as ArrayRef))))?)
+    Ok(RecordBatch::try_from_iter(
+        cells.filter_map(|(name, text)| Some((name, Arc::new(StringArray::from(vec![text?])) as ArrayRef))),
+    )?)
 }
 
 impl Printer {
@@ -121,7 +139,11 @@ impl Printer {
                 self.rows(&schema, batches, is_last)
             }
             Outcome::Job(result) => {
-                let batch = if self.is_for_people() && !(is_last && self.file.is_some()) { summary(&result)? } else { result.to_batch()? };
+                let batch = if self.is_for_people() && !(is_last && self.file.is_some()) {
+                    summary(&result)?
+                } else {
+                    result.to_batch()?
+                };
                 // The job has committed, and a failing exit code would say that it has not.
                 if let Err(error) = self.rows(&batch.schema(), Box::new(std::iter::once(Ok(batch))), is_last) {
                     self.display.note(&format!("warning: the job is done, but its result cannot be written: {error}"));
@@ -141,8 +163,12 @@ impl Printer {
             Format::Json => encode::json(batches, &mut out),
             Format::Csv => encode::csv(schema, batches, !self.follows_job, &mut out),
             Format::Table => {
-                let batches = batches.chain([Ok(RecordBatch::new_empty(schema.clone()))]).collect::<Result<Vec<_>>>()?;
-                let table = arrow::util::pretty::pretty_format_batches_with_options(&batches, &FormatOptions::new().with_null("NULL"))?;
+                let batches =
+                    batches.chain([Ok(RecordBatch::new_empty(schema.clone()))]).collect::<Result<Vec<_>>>()?;
+                let table = arrow::util::pretty::pretty_format_batches_with_options(
+                    &batches,
+                    &FormatOptions::new().with_null("NULL"),
+                )?;
                 writeln!(out, "{table}").map_err(Error::from)
             }
         };

@@ -41,7 +41,9 @@ pub fn read(vector: &DeletionVector, root: &Location, stores: &Stores) -> Result
             (crc32fast::hash(&framed[..size]).to_be_bytes() == framed[size..]).then(|| framed.to_vec())
         }
     };
-    let rows = bytes.and_then(|bytes| RoaringTreemap::deserialize_from(bytes.get(..size)?.strip_prefix(&MAGIC.to_le_bytes())?).ok());
+    let rows = bytes.and_then(|bytes| {
+        RoaringTreemap::deserialize_from(bytes.get(..size)?.strip_prefix(&MAGIC.to_le_bytes())?).ok()
+    });
     rows.filter(|rows| rows.len() == vector.cardinality).ok_or_else(|| {
         let place = file.map_or("the log".into(), |file| file.to_string());
         Error::new(Kind::Storage, format!("the deletion vector in {place} is corrupt"))

@@ -13,7 +13,9 @@ pub const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 /// A file's value for one partition column. An empty one is null.
 pub fn text<'a>(values: &'a NullableMap, column: &Column) -> Option<&'a str> {
     let name = column.physical.name();
-    let value = values.get(name).or_else(|| values.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value));
+    let value = values
+        .get(name)
+        .or_else(|| values.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value));
     value?.as_deref().filter(|text| !text.is_empty())
 }
 
@@ -21,7 +23,10 @@ pub fn text<'a>(values: &'a NullableMap, column: &Column) -> Option<&'a str> {
 pub fn array<'a>(files: impl IntoIterator<Item = &'a NullableMap>, column: &Column) -> Result<ArrayRef> {
     let texts: ArrayRef = Arc::new(files.into_iter().map(|values| text(values, column)).collect::<StringArray>());
     conform(&texts, column.physical.data_type(), Matching::Position).map_err(|error| {
-        Error::new(Kind::Storage, format!("a value of the partition column `{}` is corrupt: {error}", column.field.name))
+        Error::new(
+            Kind::Storage,
+            format!("a value of the partition column `{}` is corrupt: {error}", column.field.name),
+        )
     })
 }
 
@@ -36,14 +41,17 @@ pub fn format(array: &dyn Array, row: usize, column: &Column) -> Result<Option<S
             let Some(time) = array.as_primitive::<TimestampMicrosecondType>().value_as_datetime(row) else {
                 fail!(Data, "a timestamp in the partition column `{name}` is out of range");
             };
-            let pattern = if column.field.kind == Type::Timestamp { "%Y-%m-%dT%H:%M:%S%.6fZ" } else { "%Y-%m-%d %H:%M:%S%.6f" };
+            let pattern =
+                if column.field.kind == Type::Timestamp { "%Y-%m-%dT%H:%M:%S%.6fZ" } else { "%Y-%m-%d %H:%M:%S%.6f" };
             time.format(pattern).to_string()
         }
         Type::Binary => match std::str::from_utf8(array.as_binary::<i32>().value(row)) {
             Ok(text) => text.into(),
             Err(_) => fail!(Data, "the log cannot hold a value of the partition column `{name}`, which is not UTF-8"),
         },
-        Type::Float | Type::Double => arrow::util::display::array_value_to_string(array, row)?.replace("inf", "Infinity"),
+        Type::Float | Type::Double => {
+            arrow::util::display::array_value_to_string(array, row)?.replace("inf", "Infinity")
+        }
         _ => arrow::util::display::array_value_to_string(array, row)?,
     };
     Ok(Some(text).filter(|text| !text.is_empty()))
@@ -72,7 +80,8 @@ pub fn folder(values: &NullableMap, shape: &Shape) -> String {
     };
     let level = |&position: &usize| {
         let column = &shape.columns[position];
-        let name = format!("{}={}", escape(column.physical.name()), text(values, column).map_or(NULL_FOLDER.into(), escape));
+        let name =
+            format!("{}={}", escape(column.physical.name()), text(values, column).map_or(NULL_FOLDER.into(), escape));
         format!("{}/", &name[..name.floor_char_boundary(LONGEST_NAME)])
     };
     shape.partitioning.iter().map(level).collect()

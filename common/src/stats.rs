@@ -110,11 +110,14 @@ impl Summary {
 /// The JSON for a file with these columns, which come in schema order.
 pub fn render(rows: u64, columns: &[(&ColumnPath, &Type, &Summary)], tight_mark: bool) -> String {
     let section = |value: &dyn Fn(&Type, &Summary) -> Option<String>| {
-        let entries: Vec<_> = columns.iter().filter_map(|(path, kind, summary)| Some((path.as_slice(), value(kind, summary)?))).collect();
+        let entries: Vec<_> =
+            columns.iter().filter_map(|(path, kind, summary)| Some((path.as_slice(), value(kind, summary)?))).collect();
         nested(&entries)
     };
-    let min = section(&|kind, summary| render_bound(&summary.range.as_ref().filter(|_| !summary.open_below)?.0, kind, false));
-    let max = section(&|kind, summary| render_bound(&summary.range.as_ref().filter(|_| !summary.open_above)?.1, kind, true));
+    let min =
+        section(&|kind, summary| render_bound(&summary.range.as_ref().filter(|_| !summary.open_below)?.0, kind, false));
+    let max =
+        section(&|kind, summary| render_bound(&summary.range.as_ref().filter(|_| !summary.open_above)?.1, kind, true));
     let nulls = section(&|_, summary| Some(summary.nulls.to_string()));
     let tight = if tight_mark { ",\"tightBounds\":true" } else { "" };
     format!("{{\"numRecords\":{rows},\"minValues\":{min},\"maxValues\":{max},\"nullCount\":{nulls}{tight}}}")
@@ -148,14 +151,19 @@ fn nested(entries: &[(&[String], String)]) -> String {
 /// A bound as JSON, rounded outwards where the format is coarser than the value.
 fn render_bound(value: &Value, kind: &Type, upper: bool) -> Option<String> {
     let time = |millis: i128, pattern: &str| {
-        let time = DateTime::from_timestamp_millis(millis.try_into().ok()?).filter(|time| (1..=9999).contains(&time.year()))?;
+        let time = DateTime::from_timestamp_millis(millis.try_into().ok()?)
+            .filter(|time| (1..=9999).contains(&time.year()))?;
         Some(quoted(&time.format(pattern).to_string()))
     };
     let millis = |micros: i128| (micros + if upper { 999 } else { 0 }).div_euclid(1000);
     match (value, kind) {
         (Value::Int(number), Type::Byte | Type::Short | Type::Integer | Type::Long) => Some(number.to_string()),
         (Value::Int(units), Type::Decimal(_, scale)) => {
-            Some(<arrow::datatypes::Decimal128Type as arrow::datatypes::DecimalType>::format_decimal(*units, 38, *scale as i8))
+            Some(<arrow::datatypes::Decimal128Type as arrow::datatypes::DecimalType>::format_decimal(
+                *units,
+                38,
+                *scale as i8,
+            ))
         }
         (Value::Int(days), Type::Date) => time(days * 86_400_000, "%Y-%m-%d"),
         (Value::Int(micros), Type::Timestamp) => time(millis(*micros), "%Y-%m-%dT%H:%M:%S%.3fZ"),
@@ -181,8 +189,13 @@ mod tests {
 
     #[test]
     fn bounds_round_outwards() {
-        let both = |value: Value, kind: Type| [false, true].map(|upper| render_bound(&value, &kind, upper).unwrap_or_default());
-        assert_eq!(both(Value::Int(-1), Type::Timestamp), ["\"1969-12-31T23:59:59.999Z\"", "\"1970-01-01T00:00:00.000Z\""]);
+        let both = |value: Value, kind: Type| {
+            [false, true].map(|upper| render_bound(&value, &kind, upper).unwrap_or_default())
+        };
+        assert_eq!(
+            both(Value::Int(-1), Type::Timestamp),
+            ["\"1969-12-31T23:59:59.999Z\"", "\"1970-01-01T00:00:00.000Z\""]
+        );
         assert_eq!(both(Value::Int(253_402_300_799_999_999), Type::Timestamp), ["\"9999-12-31T23:59:59.999Z\"", ""]);
         assert_eq!(both(Value::Float(f64::INFINITY), Type::Double), ["", ""]);
         assert_eq!(both(Value::Int(-(10i128.pow(38) - 1)), Type::Decimal(38, 37))[0], format!("-9.{}", "9".repeat(37)));

@@ -25,7 +25,11 @@ pub fn show_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     match power {
         0 => format!("{bytes} B"),
-        _ => format!("{:.1} {}", bytes as f64 / 1024f64.powi(power as i32), ["KiB", "MiB", "GiB", "TiB"][power as usize - 1]),
+        _ => format!(
+            "{:.1} {}",
+            bytes as f64 / 1024f64.powi(power as i32),
+            ["KiB", "MiB", "GiB", "TiB"][power as usize - 1]
+        ),
     }
 }
 

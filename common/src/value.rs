@@ -68,14 +68,16 @@ pub fn footer_range(stats: &Statistics, kind: &Type) -> Option<(Value, Value)> {
         Statistics::Double(stats) => both(stats.min_opt(), stats.max_opt(), |value| float(*value)),
         // Old writers compared bytes as signed numbers.
         _ if stats.is_min_max_deprecated() => None,
-        Statistics::ByteArray(_) | Statistics::FixedLenByteArray(_) => both(stats.min_bytes_opt(), stats.max_bytes_opt(), |bytes| match kind {
-            Type::String => Some(Value::Text(std::str::from_utf8(bytes).ok()?.into())),
-            Type::Decimal(..) if bytes.len() <= 16 => {
-                let sign = if *bytes.first()? >= 0x80 { -1 } else { 0 };
-                Some(Value::Int(bytes.iter().fold(sign, |number: i128, byte| number << 8 | i128::from(*byte))))
-            }
-            _ => None,
-        }),
+        Statistics::ByteArray(_) | Statistics::FixedLenByteArray(_) => {
+            both(stats.min_bytes_opt(), stats.max_bytes_opt(), |bytes| match kind {
+                Type::String => Some(Value::Text(std::str::from_utf8(bytes).ok()?.into())),
+                Type::Decimal(..) if bytes.len() <= 16 => {
+                    let sign = if *bytes.first()? >= 0x80 { -1 } else { 0 };
+                    Some(Value::Int(bytes.iter().fold(sign, |number: i128, byte| number << 8 | i128::from(*byte))))
+                }
+                _ => None,
+            })
+        }
         Statistics::Int96(_) => None,
     }
 }

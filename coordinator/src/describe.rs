@@ -32,9 +32,15 @@ pub fn history(root: &Location, limit: Option<u64>) -> Result<RecordBatch> {
     let row = |commit: Result<crate::log::Commit>| {
         let commit = commit?;
         let mut row = commit.info().as_object().cloned().unwrap_or_default();
-        let time = commit.info()["inCommitTimestamp"].as_i64().or(listing.commits.get(&commit.version).map(|entry| entry.modified));
-        row.extend([("version".into(), commit.version.into()), ("timestamp".into(), time.map(|millis| millis * 1000).into())]);
-        let maps = row.iter_mut().filter(|(name, _)| name.starts_with("operation")).filter_map(|(_, map)| map.as_object_mut());
+        let time = commit.info()["inCommitTimestamp"]
+            .as_i64()
+            .or(listing.commits.get(&commit.version).map(|entry| entry.modified));
+        row.extend([
+            ("version".into(), commit.version.into()),
+            ("timestamp".into(), time.map(|millis| millis * 1000).into()),
+        ]);
+        let maps =
+            row.iter_mut().filter(|(name, _)| name.starts_with("operation")).filter_map(|(_, map)| map.as_object_mut());
         for value in maps.flat_map(|map| map.values_mut()).filter(|value| value.is_array() || value.is_object()) {
             *value = value.to_string().into();
         }

@@ -54,10 +54,24 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(options: Options, settings: Settings, resources: Resources, warn: impl Fn(String) + 'static) -> Result<Self> {
+    pub fn new(
+        options: Options,
+        settings: Settings,
+        resources: Resources,
+        warn: impl Fn(String) + 'static,
+    ) -> Result<Self> {
         options.job_id.as_deref().map(identity::check_id).transpose()?;
         let (resources, warn) = (Arc::new(resources), Box::new(warn));
-        Ok(Self { options, settings, resources, views: HashMap::new(), csv_types: Schema::default(), engine: OnceCell::new(), warn, jobs_run: 0 })
+        Ok(Self {
+            options,
+            settings,
+            resources,
+            views: HashMap::new(),
+            csv_types: Schema::default(),
+            engine: OnceCell::new(),
+            warn,
+            jobs_run: 0,
+        })
     }
 
     pub fn warn(&self, message: String) {
@@ -83,18 +97,28 @@ impl Session {
     }
 
     fn execute(&mut self, source: &Rc<Source>) -> Result<Outcome> {
-        let planner = || Planner::new(self, source, Inputs { clock: chrono::Utc::now().timestamp_micros(), ..Inputs::default() }, Slice::WHOLE);
+        let planner = || {
+            Planner::new(
+                self,
+                source,
+                Inputs { clock: chrono::Utc::now().timestamp_micros(), ..Inputs::default() },
+                Slice::WHOLE,
+            )
+        };
         match sql::parse(source)? {
             Statement::Query(query) => planner()?.rows(&query),
             Statement::Explain(query) => planner()?.explain(&query).map(Outcome::from),
-            Statement::DescribeHistory(table, limit) => crate::describe::history(&self.locate(&table)?, limit).map(Outcome::from),
+            Statement::DescribeHistory(table, limit) => {
+                crate::describe::history(&self.locate(&table)?, limit).map(Outcome::from)
+            }
             Statement::DescribeDetail(table) => crate::describe::detail(&self.locate(&table)?).map(Outcome::from),
             Statement::CreateView { name, query, replace } => {
                 if !replace && self.views.contains_key(&name) {
                     fail!(Request, "the view `{name}` already exists; use CREATE OR REPLACE");
                 }
                 let old = self.views.insert(name.clone(), (*query.clone(), source.clone()));
-                let checked = Planner::new(self, source, Inputs::default(), Slice::WHOLE).and_then(|planner| planner.plan(&query).map(drop));
+                let checked = Planner::new(self, source, Inputs::default(), Slice::WHOLE)
+                    .and_then(|planner| planner.plan(&query).map(drop));
                 if checked.is_err() {
                     self.views.remove(&name);
                     self.views.extend(old.map(|old| (name, old)));
@@ -120,7 +144,8 @@ impl Session {
     fn job(&mut self, source: &Source, table: &TableName, job: &dyn Job) -> Result<Outcome> {
         self.jobs_run += 1;
         // A generated id is printed by the statement whose outcome was unknown, so those before it are done.
-        let resumes_at = self.options.job_id.as_deref().and_then(identity::read_generated_id).map_or(0, |(statement, _)| statement);
+        let resumes_at =
+            self.options.job_id.as_deref().and_then(identity::read_generated_id).map_or(0, |(statement, _)| statement);
         if self.jobs_run < resumes_at {
             self.warn(format!("skipping writing statement {}, which ran before the job id was made", self.jobs_run));
             return Ok(Outcome::Nothing);
@@ -143,7 +168,9 @@ impl Session {
                 words.extend(view.words());
             }
         }
-        for (name, address) in self.options.tables.iter().filter(|(name, _)| name.split('.').all(|part| seen.contains(part))) {
+        for (name, address) in
+            self.options.tables.iter().filter(|(name, _)| name.split('.').all(|part| seen.contains(part)))
+        {
             request += &format!("\n{name}={}", self.resources.stores.locate(address)?);
         }
         for setting in [&settings::OVERWRITE_MODE, &settings::TIME_ZONE, &settings::CSV_HEADER] {
@@ -156,7 +183,10 @@ impl Session {
         let wanted = name.map(Setting::named).transpose()?;
         let shown = self.settings.all().filter(|(name, _)| wanted.is_none_or(|wanted| wanted.name == *name));
         let (names, values): (Vec<&str>, Vec<Option<&str>>) = shown.unzip();
-        Ok(RecordBatch::try_from_iter([("key", Arc::new(StringArray::from(names)) as ArrayRef), ("value", Arc::new(StringArray::from(values)))])?)
+        Ok(RecordBatch::try_from_iter([
+            ("key", Arc::new(StringArray::from(names)) as ArrayRef),
+            ("value", Arc::new(StringArray::from(values))),
+        ])?)
     }
 
     /// Where a table is, or would be created.

@@ -129,7 +129,11 @@ mod tests {
         let values = (0..20_000).map(|key| Value::Int(if key < 10_000 { 3 * key } else { 1_000_000 + key }));
         let keys = Filter::Within(vec![], Filter::ranges_around(values.clone().collect()));
         assert!(!passes(&keys, Some(30_000), Some(1_009_999)));
-        assert!(values.into_iter().all(|value| keys.may_pass(&|_| Bounds { min: Some(value.clone()), max: Some(value.clone()), ..Bounds::default() })));
+        assert!(values.into_iter().all(|value| keys.may_pass(&|_| Bounds {
+            min: Some(value.clone()),
+            max: Some(value.clone()),
+            ..Bounds::default()
+        })));
     }
 
     #[test]

@@ -39,7 +39,10 @@ pub struct Inputs {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Source {
-    Table { id: String, version: Version },
+    Table {
+        id: String,
+        version: Version,
+    },
     /// A digest of the names, sizes and times of plain files.
     Files(String),
 }
@@ -64,7 +67,11 @@ pub struct Operation {
 
 impl Operation {
     pub fn new(kind: JobKind, name: &str, parameters: impl IntoIterator<Item = (&'static str, String)>) -> Self {
-        Self { kind, name: name.into(), parameters: parameters.into_iter().map(|(name, value)| (name.into(), value)).collect() }
+        Self {
+            kind,
+            name: name.into(),
+            parameters: parameters.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        }
     }
 }
 
@@ -112,12 +119,19 @@ pub struct Record {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Event {
     /// The run takes the job over. `request` is a digest of the statement.
-    Claimed { request: String },
+    Claimed {
+        request: String,
+    },
     Planned(Box<Plan>),
     /// Accepted outcomes, by task number.
-    Finished { plan: String, outcomes: Vec<(usize, Outcome)> },
+    Finished {
+        plan: String,
+        outcomes: Vec<(usize, Outcome)>,
+    },
     /// The owner may commit the plan from now on.
-    Committing { plan: String },
+    Committing {
+        plan: String,
+    },
     /// Nobody will resume a plan recorded before this.
     Aborted,
 }

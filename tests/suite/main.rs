@@ -1,0 +1,10 @@
+//! The tests that need nothing but Rust, in one binary so that DataFusion is linked once.
+
+#![allow(clippy::unwrap_used)]
+
+mod ballista;
+mod layout;
+mod model;
+mod sandbox;
+mod simulation;
+mod slt;

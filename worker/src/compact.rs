@@ -44,7 +44,8 @@ pub fn run(target: &Target, files: &[Arc<Add>], tag: &str) -> Result<()> {
     let table = &target.table;
     let Some(first) = files.first() else { return Ok(()) };
     // The planner sized the bin for one file; the limit only catches a bad estimate.
-    let mut writer = RollingWriter::new(target, first.partition_values.clone(), target.output.target_size.saturating_mul(2));
+    let mut writer =
+        RollingWriter::new(target, first.partition_values.clone(), target.output.target_size.saturating_mul(2));
     writer.tags = Some([(TAG.to_string(), Some(tag.to_string()))].into());
     let stored = &table.shape.stored;
     for step in steps(files, |add| add.size) {
@@ -58,11 +59,14 @@ pub fn run(target: &Target, files: &[Arc<Add>], tag: &str) -> Result<()> {
                 continue;
             }
             let group = Group::fetch(file, index, stored)?;
-            writer.append(stored.par_iter().map(|&column| Chunks::carried(target, &group, column)).collect::<Result<_>>()?)?;
+            writer.append(
+                stored.par_iter().map(|&column| Chunks::carried(target, &group, column)).collect::<Result<_>>()?,
+            )?;
             table.resources.control.advance(bytes);
         }
         for run in steps(&small, |(.., bytes)| *bytes) {
-            let groups = run.iter().map(|(file, index, _)| Group::fetch(file, *index, stored)).collect::<Result<Vec<_>>>()?;
+            let groups =
+                run.iter().map(|(file, index, _)| Group::fetch(file, *index, stored)).collect::<Result<Vec<_>>>()?;
             let rows = groups.iter().map(Group::live_rows).sum();
             writer.encode(rows, |encoder| groups.iter().try_for_each(|group| encoder.write_all(group, Rows::Live)))?;
             table.resources.control.advance(run.iter().map(|(.., bytes)| bytes).sum());

@@ -36,7 +36,8 @@ pub fn of(resources: &Arc<Resources>, output: &Output, task: &Task) -> Result<Co
                     continue;
                 }
                 let file = DataFile::open(&table, add, Prefetch::Footer)?;
-                (0..file.group_count()).for_each(|group| cost.carry(file.stored_bytes(group, stored), compact::is_kept(&file, group)));
+                (0..file.group_count())
+                    .for_each(|group| cost.carry(file.stored_bytes(group, stored), compact::is_kept(&file, group)));
             }
         }
         Task::Cluster { files, outputs, .. } => {
@@ -46,12 +47,19 @@ pub fn of(resources: &Arc<Resources>, output: &Output, task: &Task) -> Result<Co
         Task::Rewrite { files, effects } => {
             cost.files = files.len() as u64;
             for touched in files {
-                let (file, changes) = (DataFile::open(&table, &touched.file, Prefetch::Footer)?, Changes::load(&table, touched, effects)?);
+                let (file, changes) = (
+                    DataFile::open(&table, &touched.file, Prefetch::Footer)?,
+                    Changes::load(&table, touched, effects)?,
+                );
                 for group in (0..file.group_count()).filter(|_| !hides_rows(output, &file, &changes)) {
                     let within = changes.within(&file.positions(group));
-                    let is_whole = file.deleted_in(group).is_empty() && !within.clone().any(|change| changes.is_gone(change));
+                    let is_whole =
+                        file.deleted_in(group).is_empty() && !within.clone().any(|change| changes.is_gone(change));
                     for &column in stored {
-                        cost.carry(file.stored_bytes(group, &[column]), is_whole && changes.setting(column, within.clone()).is_empty());
+                        cost.carry(
+                            file.stored_bytes(group, &[column]),
+                            is_whole && changes.setting(column, within.clone()).is_empty(),
+                        );
                     }
                 }
             }

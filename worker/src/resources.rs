@@ -45,12 +45,16 @@ pub fn side_by_side<T: Send, U: Send>(
     let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
     let next = || queue().next();
     let drain = || {
-        let results = std::iter::from_fn(next).map(|(index, item)| (index, work(item).inspect_err(|_| queue().by_ref().for_each(drop))));
+        let results = std::iter::from_fn(next)
+            .map(|(index, item)| (index, work(item).inspect_err(|_| queue().by_ref().for_each(drop))));
         results.collect::<Vec<_>>()
     };
     let mut results: Vec<_> = std::thread::scope(|scope| {
         let running: Vec<_> = (0..threads).map(|_| scope.spawn(drain)).collect();
-        running.into_iter().flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        running
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     });
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()

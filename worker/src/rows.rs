@@ -40,7 +40,10 @@ pub fn detached_arrays(arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
             DataType::Utf8View => Ok(Arc::new(array.as_string_view().gc())),
             kind if kind.is_nested() => {
                 let data = array.to_data();
-                let children = data.child_data().iter().map(|child| Ok(detach(&arrow::array::make_array(child.clone()))?.to_data()));
+                let children = data
+                    .child_data()
+                    .iter()
+                    .map(|child| Ok(detach(&arrow::array::make_array(child.clone()))?.to_data()));
                 let children = children.collect::<Result<_>>()?;
                 Ok(arrow::array::make_array(data.into_builder().child_data(children).build()?))
             }

@@ -23,7 +23,10 @@ pub fn shrinkage(target: &Target, files: &[&Arc<Add>]) -> Result<f64> {
     let groups = side_by_side(&opened, table.io_threads(), |file| Group::fetch(file, 0, &table.shape.stored))?;
     let share = (ROWS as usize / groups.len().max(1)).max(1);
     let batch_rows = |group: &Group| group.batch_rows(share).min(group.rows());
-    let before: f64 = groups.iter().map(|group| group.file.add.size as f64 * batch_rows(group) as f64 / group.file.rows() as f64).sum();
+    let before: f64 = groups
+        .iter()
+        .map(|group| group.file.add.size as f64 * batch_rows(group) as f64 / group.file.rows() as f64)
+        .sum();
     let encode = |&column: &usize| {
         let mut encoder = ColumnEncoder::new(target, column);
         for group in groups.iter().filter(|group| group.rows() > 0) {

@@ -47,24 +47,34 @@ pub fn conform_with(array: &ArrayRef, wanted: &DataType, matching: Matching, con
         (have, _) if have == wanted && !wanted.is_decimal() => array.clone(),
         (DataType::Null, _) => new_null_array(wanted, array.len()),
         (_, DataType::Null) if array.logical_null_count() == array.len() => new_null_array(wanted, array.len()),
-        (DataType::Struct(_), DataType::Struct(fields)) => Arc::new(conform_struct(array.as_struct(), fields, matching, convert)?),
+        (DataType::Struct(_), DataType::Struct(fields)) => {
+            Arc::new(conform_struct(array.as_struct(), fields, matching, convert)?)
+        }
         (DataType::List(_), DataType::List(element)) => {
             let list = array.as_list::<i32>();
             let values = conform_with(list.values(), element.data_type(), matching, convert)?;
             Arc::new(ListArray::try_new(element.clone(), list.offsets().clone(), values, list.nulls().cloned())?)
         }
-        (DataType::LargeList(element) | DataType::FixedSizeList(element, _), DataType::List(_)) => {
-            conform_with(&cast_with_options(array, &DataType::List(element.clone()), &STRICT)?, wanted, matching, convert)?
-        }
+        (DataType::LargeList(element) | DataType::FixedSizeList(element, _), DataType::List(_)) => conform_with(
+            &cast_with_options(array, &DataType::List(element.clone()), &STRICT)?,
+            wanted,
+            matching,
+            convert,
+        )?,
         (DataType::Map(..), DataType::Map(entry, sorted)) => {
             let (map, DataType::Struct(pair)) = (array.as_map(), entry.data_type()) else {
                 fail!(Request, "{wanted} is not a map");
             };
-            let parts = [map.keys(), map.values()].into_iter().zip(pair).map(|(part, field)| conform_with(part, field.data_type(), matching, convert));
+            let parts = [map.keys(), map.values()]
+                .into_iter()
+                .zip(pair)
+                .map(|(part, field)| conform_with(part, field.data_type(), matching, convert));
             let entries = StructArray::try_new(pair.clone(), parts.collect::<Result<_>>()?, None)?;
             Arc::new(MapArray::try_new(entry.clone(), map.offsets().clone(), entries, map.nulls().cloned(), *sorted)?)
         }
-        (have, _) if have.is_nested() || wanted.is_nested() => fail!(Request, "a value of type {have} cannot become {wanted}"),
+        (have, _) if have.is_nested() || wanted.is_nested() => {
+            fail!(Request, "a value of type {have} cannot become {wanted}")
+        }
         _ => convert(array, wanted)?,
     })
 }

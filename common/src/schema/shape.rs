@@ -49,7 +49,8 @@ impl Shape {
         let naming = Naming::Physical { mapped: layout.mapping != Mapping::None };
         let column = |field: Field, role| Column { physical: Arc::new(field.to_arrow(naming)), field, role };
         let role = |position| if partitioning.contains(&position) { Role::Partition } else { Role::Data };
-        let mut columns: Vec<Column> = schema.0.iter().enumerate().map(|(i, field)| column(field.clone(), role(i))).collect();
+        let mut columns: Vec<Column> =
+            schema.0.iter().enumerate().map(|(i, field)| column(field.clone(), role(i))).collect();
         if let Some((id, version)) = &layout.row_tracking {
             columns.push(column(Field::new(id, Type::Long), Role::RowId));
             columns.push(column(Field::new(version, Type::Long), Role::RowCommitVersion));
@@ -87,7 +88,12 @@ impl Shape {
             };
             let Some(position) = find(fields, name) else {
                 let names: Vec<&str> = fields.iter().map(|field| field.name.as_str()).collect();
-                fail!(Request, "there is no column `{name}`.{} The columns are {}.", suggestion(name, names.clone()), names.join(", "));
+                fail!(
+                    Request,
+                    "there is no column `{name}`.{} The columns are {}.",
+                    suggestion(name, names.clone()),
+                    names.join(", ")
+                );
             };
             path.push(fields[position].physical_name(self.is_mapped()).to_string());
             found = Some(&fields[position]);
@@ -103,7 +109,9 @@ impl Shape {
         let (top, below) = path.split_first()?;
         let position = self.columns.iter().position(|column| column.physical.name() == top)?;
         let kind = below.iter().try_fold(&self.columns[position].field.kind, |kind, name| match kind {
-            Type::Struct(fields) => fields.iter().find(|field| field.physical_name(self.is_mapped()) == name).map(|field| &field.kind),
+            Type::Struct(fields) => {
+                fields.iter().find(|field| field.physical_name(self.is_mapped()) == name).map(|field| &field.kind)
+            }
             _ => None,
         })?;
         Some((position, kind))

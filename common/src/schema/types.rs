@@ -77,13 +77,17 @@ pub fn find(fields: &[Field], name: &str) -> Option<usize> {
 impl Type {
     /// A type without parts, by its name in the log or in SQL.
     pub fn primitive(name: &str) -> Option<Self> {
-        let known = |(_, logged, sql): &(Type, &str, &str)| logged.eq_ignore_ascii_case(name) || sql.eq_ignore_ascii_case(name);
+        let known =
+            |(_, logged, sql): &(Type, &str, &str)| logged.eq_ignore_ascii_case(name) || sql.eq_ignore_ascii_case(name);
         PRIMITIVES.into_iter().find(known).map(|(kind, ..)| kind)
     }
 
     pub fn decimal(precision: u64, scale: u64) -> Result<Self> {
         if !(1..=38).contains(&precision) || scale > precision {
-            fail!(Request, "DECIMAL({precision},{scale}) is not a type: the precision is 1 to 38, and the scale at most that");
+            fail!(
+                Request,
+                "DECIMAL({precision},{scale}) is not a type: the precision is 1 to 38, and the scale at most that"
+            );
         }
         Ok(Self::Decimal(precision as u8, scale as u8))
     }
@@ -117,18 +121,27 @@ impl Type {
                 fields.map(Field::from_json).collect::<Result<_>>().map(Self::Struct)
             }
             "array" => Ok(Self::Array { element: part("elementType")?, nullable: nullable("containsNull") }),
-            "map" => Ok(Self::Map { key: part("keyType")?, value: part("valueType")?, nullable: nullable("valueContainsNull") }),
+            "map" => Ok(Self::Map {
+                key: part("keyType")?,
+                value: part("valueType")?,
+                nullable: nullable("valueContainsNull"),
+            }),
             "udt" => Self::from_json(&json["sqlType"]),
             "decimal" => Ok(Self::Decimal(10, 0)),
-            _ => Self::primitive(name).ok_or_else(|| Error::new(Kind::Unsupported, format!("the type {json} is not supported"))),
+            _ => Self::primitive(name)
+                .ok_or_else(|| Error::new(Kind::Unsupported, format!("the type {json} is not supported"))),
         }
     }
 
     fn to_json(&self) -> Value {
         match self {
             Self::Decimal(precision, scale) => format!("decimal({precision},{scale})").into(),
-            Self::Struct(fields) => json!({"type": "struct", "fields": fields.iter().map(Field::to_json).collect::<Vec<_>>()}),
-            Self::Array { element, nullable } => json!({"type": "array", "elementType": element.to_json(), "containsNull": nullable}),
+            Self::Struct(fields) => {
+                json!({"type": "struct", "fields": fields.iter().map(Field::to_json).collect::<Vec<_>>()})
+            }
+            Self::Array { element, nullable } => {
+                json!({"type": "array", "elementType": element.to_json(), "containsNull": nullable})
+            }
             Self::Map { key, value, nullable } => {
                 json!({"type": "map", "keyType": key.to_json(), "valueType": value.to_json(), "valueContainsNull": nullable})
             }
@@ -156,7 +169,9 @@ impl Type {
                 DataType::Timestamp(TimeUnit::Microsecond, Some(zone.into()))
             }
             Self::TimestampNtz => DataType::Timestamp(TimeUnit::Microsecond, None),
-            Self::Variant => DataType::Struct(vec![part("metadata", &Self::Binary, false), part("value", &Self::Binary, false)].into()),
+            Self::Variant => DataType::Struct(
+                vec![part("metadata", &Self::Binary, false), part("value", &Self::Binary, false)].into(),
+            ),
             Self::Void => DataType::Null,
             Self::Struct(fields) => DataType::Struct(fields.iter().map(|field| field.to_arrow(naming)).collect()),
             Self::Array { element, .. } => DataType::List(Arc::new(part("element", element, true))),
@@ -181,7 +196,10 @@ impl Type {
             A::UInt64 => Self::Decimal(20, 0),
             A::Float16 | A::Float32 => Self::Float,
             A::Float64 => Self::Double,
-            A::Decimal32(precision, scale) | A::Decimal64(precision, scale) | A::Decimal128(precision, scale) | A::Decimal256(precision, scale) => {
+            A::Decimal32(precision, scale)
+            | A::Decimal64(precision, scale)
+            | A::Decimal128(precision, scale)
+            | A::Decimal256(precision, scale) => {
                 Self::decimal((i64::from(*precision) - i64::from(*scale).min(0)) as u64, (*scale).max(0) as u64)?
             }
             A::Utf8 | A::LargeUtf8 | A::Utf8View => Self::String,
@@ -191,9 +209,13 @@ impl Type {
             A::Timestamp(_, None) => Self::TimestampNtz,
             A::Dictionary(_, values) => Self::from_arrow(values)?,
             A::Struct(fields) => Self::Struct(Schema::from_arrow(fields)?.0),
-            A::List(element) | A::LargeList(element) | A::FixedSizeList(element, _) => Self::Array { element: part(element)?, nullable: true },
+            A::List(element) | A::LargeList(element) | A::FixedSizeList(element, _) => {
+                Self::Array { element: part(element)?, nullable: true }
+            }
             A::Map(entry, _) => match entry.data_type() {
-                A::Struct(pair) if pair.len() == 2 => Self::Map { key: part(&pair[0])?, value: part(&pair[1])?, nullable: true },
+                A::Struct(pair) if pair.len() == 2 => {
+                    Self::Map { key: part(&pair[0])?, value: part(&pair[1])?, nullable: true }
+                }
                 other => fail!(Request, "{other} is not a map's entry"),
             },
             other => fail!(Request, "Delta has no type for {other}; cast it"),
@@ -206,7 +228,8 @@ impl std::fmt::Display for Type {
         match self {
             Self::Decimal(precision, scale) => write!(f, "DECIMAL({precision},{scale})"),
             Self::Struct(fields) => {
-                let fields: Vec<String> = fields.iter().map(|field| format!("{}: {}", field.name, field.kind)).collect();
+                let fields: Vec<String> =
+                    fields.iter().map(|field| format!("{}: {}", field.name, field.kind)).collect();
                 write!(f, "STRUCT<{}>", fields.join(", "))
             }
             Self::Array { element, .. } => write!(f, "ARRAY<{element}>"),
@@ -283,7 +306,8 @@ impl Schema {
 
     pub fn from_arrow(fields: &arrow_types::Fields) -> Result<Self> {
         let field = |field: &arrow_types::FieldRef| {
-            let kind = Type::from_arrow(field.data_type()).map_err(|error| error.within(format!("column `{}`", field.name())))?;
+            let kind = Type::from_arrow(field.data_type())
+                .map_err(|error| error.within(format!("column `{}`", field.name())))?;
             Ok(Field::new(field.name(), kind))
         };
         fields.iter().map(field).collect::<Result<_>>().map(Self)

@@ -44,7 +44,9 @@ pub fn builder() -> Result<AmazonS3Builder> {
     let name = chosen.as_deref().unwrap_or("default");
     let keys = profile(name);
     let mut builder = AmazonS3Builder::from_env();
-    if let Some(region) = keys.get("region").filter(|_| variable("AWS_REGION").or(variable("AWS_DEFAULT_REGION")).is_none()) {
+    if let Some(region) =
+        keys.get("region").filter(|_| variable("AWS_REGION").or(variable("AWS_DEFAULT_REGION")).is_none())
+    {
         builder = builder.with_region(region);
     }
     let from_variables = variable("AWS_ENDPOINT_URL_S3").or(builder.get_config_value(&AmazonS3ConfigKey::Endpoint));
@@ -54,12 +56,24 @@ pub fn builder() -> Result<AmazonS3Builder> {
         }
         builder = builder.with_endpoint(endpoint);
     }
-    if variable("AWS_ACCESS_KEY_ID").is_some() || (chosen.is_none() && variable("AWS_WEB_IDENTITY_TOKEN_FILE").is_some()) {
+    if variable("AWS_ACCESS_KEY_ID").is_some()
+        || (chosen.is_none() && variable("AWS_WEB_IDENTITY_TOKEN_FILE").is_some())
+    {
         return Ok(builder);
     }
-    let run = |command: &[&str]| Arc::new(Process { command: command.iter().map(|word| word.to_string()).collect(), cached: Default::default() });
+    let run = |command: &[&str]| {
+        Arc::new(Process { command: command.iter().map(|word| word.to_string()).collect(), cached: Default::default() })
+    };
     Ok(if ["role_arn", "sso_session", "sso_start_url"].iter().any(|key| keys.contains_key(*key)) {
-        builder.with_credentials(run(&["aws", "configure", "export-credentials", "--format", "process", "--profile", name]))
+        builder.with_credentials(run(&[
+            "aws",
+            "configure",
+            "export-credentials",
+            "--format",
+            "process",
+            "--profile",
+            name,
+        ]))
     } else if let Some((id, secret)) = keys.get("aws_access_key_id").zip(keys.get("aws_secret_access_key")) {
         let builder = builder.with_access_key_id(id).with_secret_access_key(secret);
         keys.get("aws_session_token").into_iter().fold(builder, AmazonS3Builder::with_token)
@@ -111,7 +125,11 @@ impl CredentialProvider for Process {
             return Err(object_store::Error::Generic { store: "S3", source: cause.into() });
         };
         let ends = printed.expiration.and_then(|time| time.parse().ok()).unwrap_or(DateTime::<Utc>::MAX_UTC);
-        let credential = AwsCredential { key_id: printed.access_key_id, secret_key: printed.secret_access_key, token: printed.session_token };
+        let credential = AwsCredential {
+            key_id: printed.access_key_id,
+            secret_key: printed.secret_access_key,
+            token: printed.session_token,
+        };
         Ok(cached.insert((Arc::new(credential), ends)).0.clone())
     }
 }

@@ -47,7 +47,8 @@ fn retries() -> Result<RetryConfig> {
         Ok(Ok(count)) => count,
         Ok(Err(_)) => fail!(Request, "DREDGE_STORAGE_RETRIES must be a whole number"),
     };
-    let backoff = BackoffConfig { init_backoff: Duration::from_millis(100), max_backoff: Duration::from_secs(10), base: 3.0 };
+    let backoff =
+        BackoffConfig { init_backoff: Duration::from_millis(100), max_backoff: Duration::from_secs(10), base: 3.0 };
     Ok(RetryConfig { backoff, max_retries, retry_timeout: Duration::from_secs(180) })
 }
 
@@ -71,9 +72,12 @@ impl Cloud {
             "s3" => super::aws::builder()?.with_url(base).with_retry(retries()?).build().map(limited),
             "gs" => GoogleCloudStorageBuilder::from_env().with_url(base).with_retry(retries()?).build().map(limited),
             "az" | "abfs" | "abfss" => azure().with_url(base).with_retry(retries()?).build().map(limited),
-            scheme => fail!(Request, "{scheme}: is not a known kind of URL; use a path, file:, s3:, s3a:, gs:, az: or abfss:"),
+            scheme => {
+                fail!(Request, "{scheme}: is not a known kind of URL; use a path, file:, s3:, s3a:, gs:, az: or abfss:")
+            }
         };
-        let store = store.map_err(|error| Error::new(Kind::Request, format!("{base}: {}", redacted(&error.to_string()))))?;
+        let store =
+            store.map_err(|error| Error::new(Kind::Request, format!("{base}: {}", redacted(&error.to_string()))))?;
         Ok(Self { base: base.into(), store, runtime: runtime()?, condition_holds: Arc::default() })
     }
 
@@ -86,7 +90,10 @@ impl Cloud {
             object_store::Error::NotFound { path, .. } if verb == "read" => {
                 Error::new(Kind::Missing, format!("the file {}/{path} is missing", self.base))
             }
-            _ => Error::new(Kind::Storage, format!("cannot {verb} {}/{key}: {}", self.base, redacted(&error.to_string()))),
+            _ => Error::new(
+                Kind::Storage,
+                format!("cannot {verb} {}/{key}: {}", self.base, redacted(&error.to_string())),
+            ),
         }
     }
 
@@ -177,7 +184,8 @@ impl Storage for Cloud {
             true => store.list_with_offset(Some(&path), &offset).try_collect(),
             false => store.list(Some(&path)).try_collect(),
         })?;
-        let named = objects.iter().filter_map(|object| Some(entry(object.location.as_ref().strip_prefix(&prefix)?, object)));
+        let named =
+            objects.iter().filter_map(|object| Some(entry(object.location.as_ref().strip_prefix(&prefix)?, object)));
         let mut entries: Vec<Entry> = named.filter(|entry| entry.name.as_str() > after).collect();
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(entries)
@@ -195,7 +203,9 @@ impl Storage for Cloud {
         match self.call("write", key, put)? {
             Ok(_) => Ok(Put::Created),
             Err(AlreadyExists { .. } | Precondition { .. }) => Ok(Put::Taken),
-            Err(NotImplemented { .. }) => fail!(Unsupported, "conditional put is switched off for {}; dredge commits by it", self.base),
+            Err(NotImplemented { .. }) => {
+                fail!(Unsupported, "conditional put is switched off for {}; dredge commits by it", self.base)
+            }
             // Even a refusal may answer the client's retry of a request that was stored.
             Err(error) => Ok(Put::Unknown(self.failure("write", key, error))),
         }
@@ -210,7 +220,8 @@ impl Storage for Cloud {
         let paths = keys.iter().map(|key| self.path(key)).collect::<Result<Vec<_>>>()?;
         self.call("delete", keys.first().map_or("", String::as_str), |store, _| {
             let results = store.delete_stream(futures::stream::iter(paths).map(Ok).boxed());
-            let failures = results.filter(|result| std::future::ready(!matches!(result, Err(object_store::Error::NotFound { .. }))));
+            let failures = results
+                .filter(|result| std::future::ready(!matches!(result, Err(object_store::Error::NotFound { .. }))));
             failures.try_for_each(|_| std::future::ready(Ok(())))
         })
     }
@@ -253,7 +264,9 @@ impl Parts {
     fn send(&mut self) -> Result<()> {
         let mut upload = match self.upload.take() {
             Some(upload) => upload,
-            None => self.cloud.call("write", &self.key, |store, path| async move { store.put_multipart(&path).await })?,
+            None => {
+                self.cloud.call("write", &self.key, |store, path| async move { store.put_multipart(&path).await })?
+            }
         };
         self.sending.push_back(self.cloud.runtime.spawn(upload.put_part(std::mem::take(&mut self.buffer).into())));
         self.upload = Some(upload);

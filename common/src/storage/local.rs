@@ -15,9 +15,10 @@ fn failure(verb: &str, path: impl AsRef<Path>) -> impl Fn(io::Error) -> Error {
         let path = path.as_ref().display();
         match error.kind() {
             ErrorKind::NotFound if verb == "read" => Error::new(Kind::Missing, format!("the file {path} is missing")),
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-                Error::new(Kind::Storage, format!("cannot write {path}: the disk is full; free some space and run again"))
-            }
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Error::new(
+                Kind::Storage,
+                format!("cannot write {path}: the disk is full; free some space and run again"),
+            ),
             _ => Error::new(Kind::Storage, format!("cannot {verb} {path}: {error}")),
         }
     }

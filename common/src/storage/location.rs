@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'=').remove(b'~');
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'=').remove(b'~');
 
 /// A relative path as the log spells it.
 pub fn encode_path(path: &str) -> String {
@@ -69,14 +70,16 @@ impl Stores {
     }
 
     fn local(&self, path: &str) -> Result<Location> {
-        let absolute = std::path::absolute(path).map_err(|error| Error::new(Kind::Request, format!("{path}: {error}")))?;
+        let absolute =
+            std::path::absolute(path).map_err(|error| Error::new(Kind::Request, format!("{path}: {error}")))?;
         let key = without_dots(&absolute).to_string_lossy().into_owned();
         Ok(Location { store: self.store("")?, base: "".into(), key })
     }
 
     fn remote(&self, scheme: &str, rest: &str) -> Result<Location> {
         let (authority, key) = rest.split_once('/').unwrap_or((rest, ""));
-        if (authority.contains('@') && !scheme.starts_with("abfs")) || authority.contains(':') || rest.contains("sig=") {
+        if (authority.contains('@') && !scheme.starts_with("abfs")) || authority.contains(':') || rest.contains("sig=")
+        {
             fail!(Request, "a {scheme}: URL may not hold credentials or a port; use the cloud's usual variables");
         }
         let base = format!("{}://{authority}", if scheme == "s3a" { "s3" } else { scheme });
@@ -231,7 +234,8 @@ impl Location {
     /// Deletes files below this folder, and the folders below it that this leaves empty.
     pub fn delete(&self, names: &[impl AsRef<str>]) -> Result<()> {
         self.store.delete(&names.iter().map(|name| self.key_of(name.as_ref())).collect::<Vec<_>>())?;
-        let folders = names.iter().flat_map(|name| name.as_ref().rmatch_indices('/').map(|(end, _)| &name.as_ref()[..end]));
+        let folders =
+            names.iter().flat_map(|name| name.as_ref().rmatch_indices('/').map(|(end, _)| &name.as_ref()[..end]));
         for folder in folders.collect::<std::collections::BTreeSet<_>>().into_iter().rev() {
             self.store.remove_empty_folder(&self.key_of(folder));
         }

@@ -26,12 +26,26 @@ pub struct Attempt {
 
 impl Attempt {
     pub fn new(plan: Plan, base: Option<Arc<Snapshot>>) -> Self {
-        Self { plan, base, outcomes: BTreeMap::new(), unrecorded: Vec::new(), reused: 0, is_resumed: false, is_shared: false }
+        Self {
+            plan,
+            base,
+            outcomes: BTreeMap::new(),
+            unrecorded: Vec::new(),
+            reused: 0,
+            is_resumed: false,
+            is_shared: false,
+        }
     }
 
     pub fn resumed(unfinished: Unfinished) -> Self {
         let Unfinished { plan, outcomes, may_be_committing } = unfinished;
-        Self { reused: outcomes.len(), outcomes, is_resumed: true, is_shared: may_be_committing, ..Self::new(plan, None) }
+        Self {
+            reused: outcomes.len(),
+            outcomes,
+            is_resumed: true,
+            is_shared: may_be_committing,
+            ..Self::new(plan, None)
+        }
     }
 
     /// Finds the version that a resumed plan read. A `Missing` error means: start afresh.
@@ -53,7 +67,8 @@ impl Attempt {
     /// Forgets the outcomes whose files are gone, since another engine's VACUUM knows no journal.
     /// Returns whether there were any.
     pub fn forget_lost(&mut self, root: &Location) -> Result<bool> {
-        let files = self.outcomes.iter().flat_map(|(task, outcome)| outcome.written.iter().map(move |path| (*task, path)));
+        let files =
+            self.outcomes.iter().flat_map(|(task, outcome)| outcome.written.iter().map(move |path| (*task, path)));
         let threads = if root.is_remote() { 32 } else { 1 };
         let lost = side_by_side(files, threads, |(task, path)| Ok(root.join(path).stat()?.is_none().then_some(task)))?;
         let before = self.outcomes.len();
@@ -83,14 +98,19 @@ impl Attempt {
 
     /// The files that only this run knows of. Nobody else can commit them.
     pub fn unrecorded_files(&self) -> Vec<String> {
-        self.unrecorded.iter().filter_map(|task| self.outcomes.get(task)).flat_map(|outcome| outcome.written.clone()).collect()
+        self.unrecorded
+            .iter()
+            .filter_map(|task| self.outcomes.get(task))
+            .flat_map(|outcome| outcome.written.clone())
+            .collect()
     }
 
     pub fn record(&mut self, journal: &mut Journal) -> Result<()> {
         if self.unrecorded.is_empty() {
             return Ok(());
         }
-        let outcomes = self.unrecorded.iter().filter_map(|task| Some((*task, self.outcomes.get(task)?.clone()))).collect();
+        let outcomes =
+            self.unrecorded.iter().filter_map(|task| Some((*task, self.outcomes.get(task)?.clone()))).collect();
         let recorded = journal.finished(&self.plan, outcomes);
         // Only a lost race proves that the record was not stored.
         if !recorded.as_ref().is_err_and(|error| error.kind == Kind::Conflict) {

@@ -44,7 +44,8 @@ impl Committer<'_> {
     pub fn commit(&mut self) -> Result<Committed> {
         let plan = &self.attempt.plan;
         let (dropped, filter) = self.dropped()?;
-        let mut files: HashSet<String> = plan.reads.files.iter().chain(dropped.iter().map(|add| &add.path)).map(|path| decode_path(path)).collect();
+        let mut files: HashSet<String> =
+            plan.reads.files.iter().chain(dropped.iter().map(|add| &add.path)).map(|path| decode_path(path)).collect();
         if plan.operation.kind != JobKind::Optimize {
             files.extend(plan.tasks.iter().flat_map(Task::replaces).map(|add| decode_path(&add.path)));
         }
@@ -67,7 +68,9 @@ impl Committer<'_> {
                 if let Some(result) = self.identity.result_in(&winner)? {
                     return Ok(Committed::Already(result));
                 }
-                verdict = verdict.and_then(|()| conflict::check(&premises, &winner)).and_then(|()| self.abandon_tasks(&winner));
+                verdict = verdict
+                    .and_then(|()| conflict::check(&premises, &winner))
+                    .and_then(|()| self.abandon_tasks(&winner));
                 stamp.pass(&winner);
             }
             verdict?;
@@ -96,7 +99,8 @@ impl Committer<'_> {
                 dropped.push(add.clone());
             }
         }
-        let filters = written.iter().map(|values| crate::scan::partition_filter(values, shape)).chain(plan.reads.filter.clone());
+        let filters =
+            written.iter().map(|values| crate::scan::partition_filter(values, shape)).chain(plan.reads.filter.clone());
         Ok((dropped, Some(dredge_proto::Filter::Any(filters.collect()))))
     }
 
@@ -166,8 +170,13 @@ impl Committer<'_> {
             "dredge": self.identity.receipt(&result),
         });
         plan.read_version.into_iter().for_each(|version| info["readVersion"] = version.into());
-        self.session.settings.get(&settings::USER_METADATA).into_iter().for_each(|text| info["userMetadata"] = text.into());
-        let provider = (!data_change && !self.definition.clustering.is_empty()).then(|| crate::optimize::CLUSTERING_PROVIDER.to_string());
+        self.session
+            .settings
+            .get(&settings::USER_METADATA)
+            .into_iter()
+            .for_each(|text| info["userMetadata"] = text.into());
+        let provider = (!data_change && !self.definition.clustering.is_empty())
+            .then(|| crate::optimize::CLUSTERING_PROVIDER.to_string());
         let new_files = work.added.into_iter().map(|add| Add { clustering_provider: provider.clone(), ..add });
         let none = Action::default;
         let actions = std::iter::empty()
@@ -176,7 +185,11 @@ impl Committer<'_> {
             .chain(plan.domains.iter().map(|domain| Action { domain_metadata: Some(domain.clone()), ..none() }))
             .chain(txns.into_iter().map(|txn| Action { txn: Some(txn), ..none() }))
             .chain(removed.iter().map(|add| Action { remove: Some(add.removal(now, data_change).into()), ..none() }))
-            .chain(new_files.chain(work.masked).map(|add| Action { add: Some(Arc::new(Add { data_change, ..add })), ..none() }))
+            .chain(
+                new_files
+                    .chain(work.masked)
+                    .map(|add| Action { add: Some(Arc::new(Add { data_change, ..add })), ..none() }),
+            )
             .chain(work.change_files.into_iter().map(|cdc| Action { cdc: Some(cdc), ..none() }));
         Ok((result, Some(stamp.apply(self.definition, info, actions.collect(), now)?)))
     }

@@ -7,7 +7,8 @@ use dredge_worker::{Resources, side_by_side};
 use std::sync::Arc;
 
 pub fn estimate(resources: &Arc<Resources>, plan: &Plan, job_id: &str) -> Result<JobResult> {
-    let mut result = JobResult { dry_run: true, files_removed: plan.dropped.len() as u64, ..JobResult::planned(plan, job_id) };
+    let mut result =
+        JobResult { dry_run: true, files_removed: plan.dropped.len() as u64, ..JobResult::planned(plan, job_id) };
     let costs = side_by_side(&plan.tasks, 8, |task| dredge_worker::cost::of(resources, &plan.output, task))?;
     for (task, cost) in plan.tasks.iter().zip(costs) {
         result.files_removed += task.replaces().len() as u64;

@@ -35,8 +35,15 @@ pub fn random_name() -> String {
 
 /// An id becomes a folder's name, and part of a transaction id.
 pub fn check_id(id: &str) -> Result<()> {
-    if id.is_empty() || id.len() > 128 || id.starts_with('.') || !id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:+=@".contains(c)) {
-        fail!(Request, "'{id}' cannot be a job id: use 1 to 128 letters, digits and - _ . : + = @, not starting with a dot");
+    if id.is_empty()
+        || id.len() > 128
+        || id.starts_with('.')
+        || !id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:+=@".contains(c))
+    {
+        fail!(
+            Request,
+            "'{id}' cannot be a job id: use 1 to 128 letters, digits and - _ . : + = @, not starting with a dot"
+        );
     }
     Ok(())
 }
@@ -59,7 +66,11 @@ impl Identity {
     }
 
     pub fn txn(&self, version: Version, now: i64) -> Option<Txn> {
-        self.is_chosen.then(|| Txn { app_id: self.app_prefix() + &self.request, version: version as i64, last_updated: Some(now) })
+        self.is_chosen.then(|| Txn {
+            app_id: self.app_prefix() + &self.request,
+            version: version as i64,
+            last_updated: Some(now),
+        })
     }
 
     /// The `dredge` object of the job's `commitInfo`.
@@ -69,7 +80,12 @@ impl Identity {
 
     pub fn check_request(&self, recorded: &str) -> Result<()> {
         if recorded != self.request {
-            fail!(Request, "the job id '{}' was used for another request (its statement {}); use a new id", self.id, self.statement);
+            fail!(
+                Request,
+                "the job id '{}' was used for another request (its statement {}); use a new id",
+                self.id,
+                self.statement
+            );
         }
         Ok(())
     }
@@ -87,7 +103,9 @@ impl Identity {
     /// The job's first result, if the snapshot includes its commit.
     pub fn result_by(&self, snapshot: &Snapshot) -> Result<Option<JobResult>> {
         let prefix = self.app_prefix();
-        if let Some((request, txn)) = snapshot.txns.range(prefix.clone()..).next().and_then(|(app, txn)| Some((app.strip_prefix(&prefix)?, txn))) {
+        if let Some((request, txn)) =
+            snapshot.txns.range(prefix.clone()..).next().and_then(|(app, txn)| Some((app.strip_prefix(&prefix)?, txn)))
+        {
             self.check_request(request)?;
             let version = txn.version as Version;
             let recorded = match snapshot.log.commits([version]).next() {
@@ -96,14 +114,22 @@ impl Identity {
                 _ => None,
             };
             // Log clean-up takes the counts with it, but not the fact.
-            let bare = || JobResult { table: snapshot.log.root.to_string(), job_id: self.id.clone(), version: Some(version), ..JobResult::default() };
+            let bare = || JobResult {
+                table: snapshot.log.root.to_string(),
+                job_id: self.id.clone(),
+                version: Some(version),
+                ..JobResult::default()
+            };
             return Ok(Some(recorded.unwrap_or_else(bare)));
         }
-        let Some((_, first)) = read_generated_id(&self.id).filter(|(statement, _)| self.is_chosen && *statement == self.statement) else {
+        let Some((_, first)) =
+            read_generated_id(&self.id).filter(|(statement, _)| self.is_chosen && *statement == self.statement)
+        else {
             return Ok(None);
         };
         for commit in snapshot.log.commits(first..=snapshot.version) {
-            let commit = commit.map_err(|error| error.within(format!("cannot tell whether the job {} was applied", self.id)))?;
+            let commit =
+                commit.map_err(|error| error.within(format!("cannot tell whether the job {} was applied", self.id)))?;
             if let Some(result) = self.result_in(&commit)? {
                 return Ok(Some(result));
             }

@@ -45,12 +45,16 @@ fn unfinished(records: Vec<Record>) -> Option<Unfinished> {
     let mut state: Option<Unfinished> = None;
     for record in records {
         match (record.event, &mut state) {
-            (Event::Planned(plan), _) => state = Some(Unfinished { plan: *plan, outcomes: BTreeMap::new(), may_be_committing: false }),
+            (Event::Planned(plan), _) => {
+                state = Some(Unfinished { plan: *plan, outcomes: BTreeMap::new(), may_be_committing: false })
+            }
             (Event::Aborted, _) => state = None,
             (Event::Finished { plan, outcomes }, Some(state)) if plan == state.plan.output.stem => {
                 outcomes.into_iter().for_each(|(task, outcome)| _ = state.outcomes.entry(task).or_insert(outcome));
             }
-            (Event::Committing { plan }, Some(state)) if plan == state.plan.output.stem => state.may_be_committing = true,
+            (Event::Committing { plan }, Some(state)) if plan == state.plan.output.stem => {
+                state.may_be_committing = true
+            }
             _ => {}
         }
     }
@@ -79,13 +83,22 @@ impl Journal {
             let file = self.folder().join(name);
             match serde_json::from_slice::<Record>(&json) {
                 Ok(record) if record.format <= JOURNAL_FORMAT => Ok(record),
-                _ if serde_json::from_slice::<serde_json::Value>(&json).is_ok_and(|record| record["format"].as_u64() > Some(JOURNAL_FORMAT.into())) => {
-                    fail!(Unsupported, "the journal {file} was written by a newer dredge; resume the job with that release")
+                _ if serde_json::from_slice::<serde_json::Value>(&json)
+                    .is_ok_and(|record| record["format"].as_u64() > Some(JOURNAL_FORMAT.into())) =>
+                {
+                    fail!(
+                        Unsupported,
+                        "the journal {file} was written by a newer dredge; resume the job with that release"
+                    )
                 }
-                _ => fail!(Storage, "the journal {file} is corrupt; once no run of the job is alive, delete its folder to start afresh"),
+                _ => fail!(
+                    Storage,
+                    "the journal {file} is corrupt; once no run of the job is alive, delete its folder to start afresh"
+                ),
             }
         };
-        let mut records: Vec<Record> = names.iter().zip(self.folder().read_each(&names)?).map(parse).collect::<Result<_>>()?;
+        let mut records: Vec<Record> =
+            names.iter().zip(self.folder().read_each(&names)?).map(parse).collect::<Result<_>>()?;
         records.drain(..records.iter().rposition(|record| matches!(record.event, Event::Aborted)).unwrap_or(0));
         Ok(records)
     }
@@ -121,7 +134,9 @@ impl Journal {
         let json = serde_json::to_vec(&Record { format: JOURNAL_FORMAT, owner: self.owner.clone(), event })?;
         let created = self.folder().join(&record_name(self.next)).create(json.into());
         // Doubt about a record is no doubt about the table.
-        let created = created.map_err(|error| if error.kind == Kind::CommitUnknown { Error::new(Kind::Storage, error) } else { error })?;
+        let created = created.map_err(|error| {
+            if error.kind == Kind::CommitUnknown { Error::new(Kind::Storage, error) } else { error }
+        })?;
         self.next += u64::from(created);
         Ok(created)
     }

@@ -82,14 +82,23 @@ struct Driver<'a> {
 }
 
 /// Runs the `statement`th job of a script, whose request has the digest `request`.
-pub fn run(session: &Session, source: &Source, job: &dyn Job, root: &Location, statement: usize, request: String) -> Result<JobResult> {
+pub fn run(
+    session: &Session,
+    source: &Source,
+    job: &dyn Job,
+    root: &Location,
+    statement: usize,
+    request: String,
+) -> Result<JobResult> {
     let started = Instant::now();
     let snapshot = Snapshot::load(root, None)?;
     let generated = || identity::generated_id(statement, snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1));
     let chosen = session.options.job_id.clone();
     let identity = Identity { is_chosen: chosen.is_some(), id: chosen.unwrap_or_else(generated), statement, request };
     let txn = match (session.settings.get(&settings::TXN_APP_ID), session.settings.number(&settings::TXN_VERSION)) {
-        (Some(app_id), Some(version)) => Some(Txn { app_id: app_id.into(), version: version as i64, last_updated: Some(now()) }),
+        (Some(app_id), Some(version)) => {
+            Some(Txn { app_id: app_id.into(), version: version as i64, last_updated: Some(now()) })
+        }
         (None, None) => None,
         _ => fail!(Request, "set both {} and {}, or neither", settings::TXN_APP_ID.name, settings::TXN_VERSION.name),
     };
@@ -111,7 +120,11 @@ impl Driver<'_> {
             let stem = identity::random_name();
             if self.session.options.dry_run {
                 let mut stash = Stash::new(&self.session.resources, &stem, None)?;
-                let result = estimate::estimate(&self.session.resources, &self.plan(snapshot, &stem, &mut stash)?, &self.identity.id)?;
+                let result = estimate::estimate(
+                    &self.session.resources,
+                    &self.plan(snapshot, &stem, &mut stash)?,
+                    &self.identity.id,
+                )?;
                 return Ok(JobResult { seconds: self.started.elapsed().as_secs_f64(), ..result });
             }
             let mut attempt = None;
@@ -142,9 +155,16 @@ impl Driver<'_> {
     fn explained(&self, error: Error) -> Error {
         let (root, id) = (self.root, &self.identity.id);
         let message = match error.kind {
-            Kind::CommitUnknown => format!("it is unknown whether the commit to {root} was made: {error}\nRun the same command with --job-id {id}, which applies it exactly once."),
-            Kind::Conflict => format!("{root}: {error}\nThe table is unchanged; run the job again, or raise {}.", settings::CONFLICT_RETRIES.name),
-            Kind::Interrupted(_) if self.journal.is_some() => format!("interrupted; {root} is unchanged, and the same --job-id resumes the job"),
+            Kind::CommitUnknown => format!(
+                "it is unknown whether the commit to {root} was made: {error}\nRun the same command with --job-id {id}, which applies it exactly once."
+            ),
+            Kind::Conflict => format!(
+                "{root}: {error}\nThe table is unchanged; run the job again, or raise {}.",
+                settings::CONFLICT_RETRIES.name
+            ),
+            Kind::Interrupted(_) if self.journal.is_some() => {
+                format!("interrupted; {root} is unchanged, and the same --job-id resumes the job")
+            }
             Kind::Interrupted(_) => format!("interrupted; {root} is unchanged"),
             Kind::Data => format!("{root}: {error}"),
             _ => error.message,
@@ -158,10 +178,20 @@ impl Driver<'_> {
         let name = self.job.name().to_string();
         if let Some(result) = self.identity.result_by(snapshot)? {
             self.remove_journal();
-            return Ok(Some(if result.operation.is_empty() { JobResult { operation: name, ..result } } else { result }));
+            return Ok(Some(if result.operation.is_empty() {
+                JobResult { operation: name, ..result }
+            } else {
+                result
+            }));
         }
-        let is_applied = |txn: &&Txn| snapshot.txns.get(&txn.app_id).is_some_and(|applied| applied.version >= txn.version);
-        let skipped = || JobResult { operation: name, table: self.root.to_string(), job_id: self.identity.id.clone(), ..JobResult::default() };
+        let is_applied =
+            |txn: &&Txn| snapshot.txns.get(&txn.app_id).is_some_and(|applied| applied.version >= txn.version);
+        let skipped = || JobResult {
+            operation: name,
+            table: self.root.to_string(),
+            job_id: self.identity.id.clone(),
+            ..JobResult::default()
+        };
         Ok(self.txn.as_ref().filter(is_applied).map(|_| skipped()))
     }
 
@@ -169,17 +199,34 @@ impl Driver<'_> {
         let (session, started) = (self.session, Instant::now());
         session.resources.control.begin("planning", 0);
         session.resources.control.take_scanned();
-        let planner = Planner::new(session, self.source, Inputs { clock: chrono::Utc::now().timestamp_micros(), ..Inputs::default() }, Slice::WHOLE)?;
+        let planner = Planner::new(
+            session,
+            self.source,
+            Inputs { clock: chrono::Utc::now().timestamp_micros(), ..Inputs::default() },
+            Slice::WHOLE,
+        )?;
         planner.share(snapshot.as_ref());
-        let mut planning = Planning { session, root: self.root, snapshot, planner, stash, stem, is_resumable: self.identity.is_chosen };
+        let mut planning = Planning {
+            session,
+            root: self.root,
+            snapshot,
+            planner,
+            stash,
+            stem,
+            is_resumable: self.identity.is_chosen,
+        };
         let mut plan = self.job.plan(&mut planning)?;
         if let Some(snapshot) = &planning.snapshot {
-            (plan.read_version, plan.table_id) = (Some(snapshot.version), Some(snapshot.definition.metadata.id.clone()));
+            (plan.read_version, plan.table_id) =
+                (Some(snapshot.version), Some(snapshot.definition.metadata.id.clone()));
             if planning.planner.has_read(snapshot) {
                 plan.reads = crate::scan::whole_table(snapshot);
             }
-            let removes_rows = !plan.dropped.is_empty() || plan.replaces_partitions || plan.tasks.iter().any(|task| !task.replaces().is_empty());
-            let is_refused = matches!(plan.operation.kind, JobKind::Update | JobKind::Delete) || (removes_rows && plan.operation.kind != JobKind::Optimize);
+            let removes_rows = !plan.dropped.is_empty()
+                || plan.replaces_partitions
+                || plan.tasks.iter().any(|task| !task.replaces().is_empty());
+            let is_refused = matches!(plan.operation.kind, JobKind::Update | JobKind::Delete)
+                || (removes_rows && plan.operation.kind != JobKind::Optimize);
             if is_refused && snapshot.definition.is_on("delta.appendOnly") {
                 fail!(Request, "{} only takes new rows, because it has delta.appendOnly=true", self.root);
             }
@@ -191,10 +238,17 @@ impl Driver<'_> {
     }
 
     /// Takes one plan, resumed or new, to its commit. `slot` tells the caller what there is to clean up.
-    fn attempt(&mut self, snapshot: Option<Arc<Snapshot>>, stem: &str, slot: &mut Option<Attempt>) -> Result<JobResult> {
+    fn attempt(
+        &mut self,
+        snapshot: Option<Arc<Snapshot>>,
+        stem: &str,
+        slot: &mut Option<Attempt>,
+    ) -> Result<JobResult> {
         let resources = &self.session.resources;
         self.root.check_put_if_absent()?;
-        if snapshot.as_ref().is_some_and(|snapshot| self.root.is_s3() && snapshot.recent_engines.iter().any(|engine| engine.contains("Spark"))) {
+        if snapshot.as_ref().is_some_and(|snapshot| {
+            self.root.is_s3() && snapshot.recent_engines.iter().any(|engine| engine.contains("Spark"))
+        }) {
             self.session.warn(format!(
                 "Spark has recently written to {}. Its S3 log stores do not use conditional put, and can overwrite another engine's \
                  commit: never let Spark and dredge write to it at the same time. docs/storage.md lists the safe set-ups",
@@ -236,7 +290,9 @@ impl Driver<'_> {
     /// What the table will be once the plan has committed.
     fn definition(&self, attempt: &Attempt) -> Result<Arc<Definition>> {
         let (plan, old) = (&attempt.plan, attempt.base.as_ref().map(|base| &base.definition));
-        let Some(metadata) = plan.metadata.clone() else { return old.cloned().ok_or_else(|| Snapshot::absent(self.root)) };
+        let Some(metadata) = plan.metadata.clone() else {
+            return old.cloned().ok_or_else(|| Snapshot::absent(self.root));
+        };
         let protocol = plan.protocol.as_ref().or(old.map(|old| &old.protocol)).cloned().unwrap_or_default();
         Definition::new(self.root, protocol, metadata, &plan.domains).map(Arc::new)
     }
@@ -244,15 +300,24 @@ impl Driver<'_> {
     fn execute(&mut self, attempt: &mut Attempt, definition: &Definition) -> Result<()> {
         let (session, plan, pending) = (self.session, attempt.plan.clone(), attempt.pending());
         let resources = &session.resources;
-        resources.control.begin(&plan.operation.name, pending.iter().map(|task| runner::input_bytes(&plan, &plan.tasks[*task])).sum());
-        let query = |slice| self.job.query(&Planner::new(session, self.source, plan.inputs.clone(), slice)?, definition);
+        resources.control.begin(
+            &plan.operation.name,
+            pending.iter().map(|task| runner::input_bytes(&plan, &plan.tasks[*task])).sum(),
+        );
+        let query =
+            |slice| self.job.query(&Planner::new(session, self.source, plan.inputs.clone(), slice)?, definition);
         // More tasks than threads keep the processors busy while some wait for storage.
         let slots = match (session.options.is_simulated, self.root.is_remote()) {
             (true, _) => 1,
             (_, true) => 2 * resources.threads + 4,
             (_, false) => resources.threads + 1,
         };
-        let mut recorder = Recorder { attempt, journal: self.journal.as_mut(), is_eager: session.options.is_simulated, next_record: Instant::now() };
+        let mut recorder = Recorder {
+            attempt,
+            journal: self.journal.as_mut(),
+            is_eager: session.options.is_simulated,
+            next_record: Instant::now(),
+        };
         runner::Runner { engine: session.engine()?, slots, query: &query }.run(&plan, pending, &mut recorder)
     }
 
@@ -274,12 +339,20 @@ impl Driver<'_> {
         };
         if !committer.abandoned.is_empty() {
             let (lost, all) = (committer.abandoned.len(), attempt.plan.tasks.len());
-            self.session.warn(format!("another writer changed files of {lost} of the {all} groups; those are left for the next OPTIMIZE"));
+            self.session.warn(format!(
+                "another writer changed files of {lost} of the {all} groups; those are left for the next OPTIMIZE"
+            ));
         }
-        let unused = committer.abandoned.iter().filter_map(|task| attempt.outcomes.get(task)).flat_map(|outcome| outcome.written.clone());
+        let unused = committer
+            .abandoned
+            .iter()
+            .filter_map(|task| attempt.outcomes.get(task))
+            .flat_map(|outcome| outcome.written.clone());
         self.remove(&unused.collect::<Vec<_>>());
         self.remove_journal();
-        if let Some(version) = version.filter(|version| *version > 0 && version % properties::checkpoint_interval(&definition.metadata) == 0) {
+        if let Some(version) = version
+            .filter(|version| *version > 0 && version % properties::checkpoint_interval(&definition.metadata) == 0)
+        {
             self.checkpoint(version);
         }
         Ok(result)
@@ -287,8 +360,11 @@ impl Driver<'_> {
 
     /// The commit stands whether or not this works.
     fn checkpoint(&self, version: Version) {
-        if let Err(error) = Snapshot::required(self.root, Some(version)).and_then(|snapshot| write_checkpoint(&snapshot, now())) {
-            self.session.warn(format!("version {version} is committed, but its checkpoint could not be written: {error}"));
+        if let Err(error) =
+            Snapshot::required(self.root, Some(version)).and_then(|snapshot| write_checkpoint(&snapshot, now()))
+        {
+            self.session
+                .warn(format!("version {version} is committed, but its checkpoint could not be written: {error}"));
         }
     }
 
@@ -326,7 +402,9 @@ impl Driver<'_> {
         if let Some(result) = self.committed_by_now(attempt.as_ref())? {
             return Ok(Some(result));
         }
-        let doomed = |attempt: &Attempt| if aborted.is_ok() && !attempt.is_shared { attempt.files() } else { attempt.unrecorded_files() };
+        let doomed = |attempt: &Attempt| {
+            if aborted.is_ok() && !attempt.is_shared { attempt.files() } else { attempt.unrecorded_files() }
+        };
         self.remove(&attempt.as_ref().map(doomed).unwrap_or_default());
         match aborted {
             Ok(files) => self.remove(&files),

@@ -38,7 +38,9 @@ impl Runner<'_> {
     /// How much of the memory for tasks a task claims. The others stream, and claim none.
     fn claim(&self, plan: &Plan, task: &Task) -> f64 {
         match task {
-            Task::Cluster { .. } => input_bytes(plan, task) as f64 / crate::optimize::cube_bytes(&self.engine.resources) as f64,
+            Task::Cluster { .. } => {
+                input_bytes(plan, task) as f64 / crate::optimize::cube_bytes(&self.engine.resources) as f64
+            }
             Task::Query { .. } => 0.5,
             _ => 0.0,
         }
@@ -47,7 +49,9 @@ impl Runner<'_> {
     fn start(&self, plan: &Plan, number: usize) -> Result<impl Future<Output = Result<Outcome>> + use<>> {
         let resources = &self.engine.resources;
         let node = match &plan.tasks[number] {
-            Task::Query { slice, change_feed } => node::write(resources, &plan.output, number, *change_feed, (self.query)(*slice)?)?,
+            Task::Query { slice, change_feed } => {
+                node::write(resources, &plan.output, number, *change_feed, (self.query)(*slice)?)?
+            }
             task => node::tasks(resources, &plan.output, &[(number, task)])?,
         };
         let batches = self.engine.stream(node)?;
@@ -77,7 +81,9 @@ impl Runner<'_> {
                 result = self.engine.resources.control.check().and_then(|()| self.start(plan, number)).map(|task| {
                     let (sender, runtime) = (sender.clone(), &self.engine.runtime);
                     let task = runtime.spawn(task);
-                    runtime.spawn(async move { sender.send((number, task.await.map_err(Error::internal).flatten())).is_ok() });
+                    runtime.spawn(async move {
+                        sender.send((number, task.await.map_err(Error::internal).flatten())).is_ok()
+                    });
                     running.insert(number, claim);
                 });
             }

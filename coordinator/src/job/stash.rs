@@ -23,7 +23,16 @@ pub struct Stash {
 impl Stash {
     pub fn new(resources: &Arc<Resources>, stem: &str, durable: Option<Location>) -> Result<Self> {
         let memory = resources.stores.locate(Stores::SCRATCH)?;
-        Ok(Self { resources: resources.clone(), stem: stem.into(), durable, memory, in_memory: Vec::new(), memory_bytes: 0, spilled: Vec::new(), files: 0 })
+        Ok(Self {
+            resources: resources.clone(),
+            stem: stem.into(),
+            durable,
+            memory,
+            in_memory: Vec::new(),
+            memory_bytes: 0,
+            spilled: Vec::new(),
+            files: 0,
+        })
     }
 
     /// Stores the parts in one file, each readable on its own.
@@ -58,7 +67,12 @@ impl Stash {
             return file.put(bytes.into()).map(|()| file.to_string());
         }
         let folder = &self.resources.spill_dir;
-        let failure = |error| Error::new(Kind::Storage, format!("cannot spill to {}: {error}; choose another --spill-dir", folder.display()));
+        let failure = |error| {
+            Error::new(
+                Kind::Storage,
+                format!("cannot spill to {}: {error}; choose another --spill-dir", folder.display()),
+            )
+        };
         let mut file = tempfile::Builder::new().prefix("dredge-").tempfile_in(folder).map_err(failure)?;
         file.write_all(&bytes).map_err(failure)?;
         let address = file.path().display().to_string();

@@ -25,14 +25,17 @@ pub fn read(log: &Log, parts: &[String], apply: &mut dyn FnMut(Action)) -> Resul
         let names: Vec<String> = pending.drain(..pending.len().min(8)).collect();
         for (name, bytes) in names.iter().zip(log.folder.read_each(&names)?) {
             let mut accept = |action: Action| match &action.sidecar {
-                Some(sidecar) => pending.push(format!("_sidecars/{}", decode_path(sidecar.path.rsplit('/').next().unwrap_or_default()))),
+                Some(sidecar) => pending
+                    .push(format!("_sidecars/{}", decode_path(sidecar.path.rsplit('/').next().unwrap_or_default()))),
                 None => apply(action),
             };
             let read = match name.ends_with(".json") {
                 true => parse_lines(&bytes).map(|actions| actions.into_iter().for_each(accept)).map_err(Error::from),
                 false => read_parquet(log, name, bytes, &mut accept),
             };
-            read.map_err(|error| Error::new(Kind::Storage, format!("the checkpoint {} is corrupt: {error}", log.folder.join(name))))?;
+            read.map_err(|error| {
+                Error::new(Kind::Storage, format!("the checkpoint {} is corrupt: {error}", log.folder.join(name)))
+            })?;
         }
     }
     Ok(())
@@ -40,7 +43,8 @@ pub fn read(log: &Log, parts: &[String], apply: &mut dyn FnMut(Action)) -> Resul
 
 fn read_parquet(log: &Log, name: &str, bytes: Bytes, apply: &mut dyn FnMut(Action)) -> Result<()> {
     let metadata = dredge_worker::read::parse_footer(&log.folder.join(name), &bytes)?;
-    let mut batches = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata).with_batch_size(BATCH_ROWS).build()?;
+    let mut batches =
+        ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata).with_batch_size(BATCH_ROWS).build()?;
     loop {
         let step = batches.by_ref().take(2 * rayon::current_num_threads()).collect::<Result<Vec<_>, _>>()?;
         if step.is_empty() {
@@ -55,11 +59,23 @@ fn actions_of(batch: &RecordBatch) -> Result<Vec<Action>> {
     let (with_nulls, without_nulls) = (EncoderOptions::default().with_explicit_nulls(true), EncoderOptions::default());
     let mut actions = Vec::new();
     let mut json = Vec::new();
-    for (field, column) in batch.schema().fields().iter().zip(batch.columns()).filter(|(field, _)| ACTIONS.contains(&field.name().as_str())) {
+    for (field, column) in batch
+        .schema()
+        .fields()
+        .iter()
+        .zip(batch.columns())
+        .filter(|(field, _)| ACTIONS.contains(&field.name().as_str()))
+    {
         let Some(members) = column.as_struct_opt() else { continue };
-        let plain = members.fields().iter().zip(members.columns()).filter(|(field, _)| !field.name().ends_with("_parsed"));
-        let mut encoders = plain.map(|(field, array)| Ok((field.name(), make_encoder(field, array, &with_nulls)?))).collect::<Result<Vec<_>>>()?;
-        let parsed = members.fields().find("stats_parsed").map(|(index, field)| make_encoder(field, members.column(index), &without_nulls));
+        let plain =
+            members.fields().iter().zip(members.columns()).filter(|(field, _)| !field.name().ends_with("_parsed"));
+        let mut encoders = plain
+            .map(|(field, array)| Ok((field.name(), make_encoder(field, array, &with_nulls)?)))
+            .collect::<Result<Vec<_>>>()?;
+        let parsed = members
+            .fields()
+            .find("stats_parsed")
+            .map(|(index, field)| make_encoder(field, members.column(index), &without_nulls));
         let mut parsed = parsed.transpose()?;
         for row in (0..members.len()).filter(|row| members.is_valid(*row)) {
             json.clear();
@@ -70,7 +86,12 @@ fn actions_of(batch: &RecordBatch) -> Result<Vec<Action>> {
             }
             json.extend(b"}}");
             let mut action: Action = serde_json::from_slice(&json)?;
-            if let Some((add, parsed)) = action.add.as_mut().filter(|add| add.stats.is_none()).zip(parsed.as_mut().filter(|parsed| !parsed.is_null(row))) {
+            if let Some((add, parsed)) = action
+                .add
+                .as_mut()
+                .filter(|add| add.stats.is_none())
+                .zip(parsed.as_mut().filter(|parsed| !parsed.is_null(row)))
+            {
                 json.clear();
                 parsed.encode(row, &mut json);
                 Arc::make_mut(add).stats = Some(String::from_utf8_lossy(&json).into_owned());
@@ -83,14 +104,18 @@ fn actions_of(batch: &RecordBatch) -> Result<Vec<Action>> {
 
 fn schema(is_v2: bool) -> Schema {
     let typed = |kind: DataType| move |name: &str| Field::new(name, kind.clone(), true);
-    let (text, int, long, flag) = (typed(DataType::Utf8), typed(DataType::Int32), typed(DataType::Int64), typed(DataType::Boolean));
-    let map = |name: &str| Field::new_map(name, "key_value", text("key").with_nullable(false), text("value"), false, true);
+    let (text, int, long, flag) =
+        (typed(DataType::Utf8), typed(DataType::Int32), typed(DataType::Int64), typed(DataType::Boolean));
+    let map =
+        |name: &str| Field::new_map(name, "key_value", text("key").with_nullable(false), text("value"), false, true);
     let list = |name: &str| Field::new_list(name, text("element"), true);
     let group = |name: &str, fields: Vec<Field>| Field::new_struct(name, fields, true);
     let file = |own: Vec<Field>| {
-        let vector = vec![text("storageType"), text("pathOrInlineDv"), int("offset"), int("sizeInBytes"), long("cardinality")];
+        let vector =
+            vec![text("storageType"), text("pathOrInlineDv"), int("offset"), int("sizeInBytes"), long("cardinality")];
         let shared = vec![text("path"), map("partitionValues"), long("size"), flag("dataChange")];
-        [shared, own, vec![group("deletionVector", vector), long("baseRowId"), long("defaultRowCommitVersion")]].concat()
+        [shared, own, vec![group("deletionVector", vector), long("baseRowId"), long("defaultRowCommitVersion")]]
+            .concat()
     };
     let format = group("format", vec![text("provider"), map("options")]);
     let mut fields = vec![
@@ -99,9 +124,21 @@ fn schema(is_v2: bool) -> Schema {
         group("remove", file(vec![long("deletionTimestamp"), flag("extendedFileMetadata")])),
         group(
             "metaData",
-            vec![text("id"), text("name"), text("description"), format, text("schemaString"), list("partitionColumns"), map("configuration"), long("createdTime")],
+            vec![
+                text("id"),
+                text("name"),
+                text("description"),
+                format,
+                text("schemaString"),
+                list("partitionColumns"),
+                map("configuration"),
+                long("createdTime"),
+            ],
         ),
-        group("protocol", vec![int("minReaderVersion"), int("minWriterVersion"), list("readerFeatures"), list("writerFeatures")]),
+        group(
+            "protocol",
+            vec![int("minReaderVersion"), int("minWriterVersion"), list("readerFeatures"), list("writerFeatures")],
+        ),
         group("domainMetadata", vec![text("domain"), text("configuration"), flag("removed")]),
     ];
     if is_v2 {
@@ -123,9 +160,14 @@ pub fn write(snapshot: &Snapshot, now: i64) -> Result<()> {
         Action { protocol: Some(definition.protocol.clone()), ..none() },
         Action { meta_data: Some(definition.metadata.clone().into()), ..none() },
     ];
-    let mark = is_v2.then(|| Action { checkpoint_metadata: Some(CheckpointMetadata { version: snapshot.version }), ..none() });
-    let txns = snapshot.txns.values().filter(|txn| oldest_txn.is_none_or(|oldest| txn.last_updated.is_some_and(|time| time > oldest)));
-    let tombstones = snapshot.tombstones.iter().filter(|remove| remove.deletion_timestamp.unwrap_or(0) > oldest_tombstone);
+    let mark =
+        is_v2.then(|| Action { checkpoint_metadata: Some(CheckpointMetadata { version: snapshot.version }), ..none() });
+    let txns = snapshot
+        .txns
+        .values()
+        .filter(|txn| oldest_txn.is_none_or(|oldest| txn.last_updated.is_some_and(|time| time > oldest)));
+    let tombstones =
+        snapshot.tombstones.iter().filter(|remove| remove.deletion_timestamp.unwrap_or(0) > oldest_tombstone);
     let mut actions = header
         .into_iter()
         .chain(mark)

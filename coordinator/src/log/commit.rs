@@ -21,7 +21,12 @@ pub(super) fn parse_lines(json: &[u8]) -> serde_json::Result<Vec<Action>> {
 
 impl Commit {
     pub(super) fn parse(log: &Log, version: Version, json: &[u8]) -> Result<Self> {
-        let corrupt = |error| Error::new(Kind::Storage, format!("the commit {} is corrupt: {error}", log.folder.join(&commit_name(version))));
+        let corrupt = |error| {
+            Error::new(
+                Kind::Storage,
+                format!("the commit {} is corrupt: {error}", log.folder.join(&commit_name(version))),
+            )
+        };
         Ok(Self { version, actions: parse_lines(json).map_err(corrupt)? })
     }
 
@@ -64,7 +69,8 @@ pub struct CommitStamp {
 }
 
 fn next_row_id(domain: &DomainMetadata) -> Option<i64> {
-    let state: Value = serde_json::from_str(&domain.configuration).ok().filter(|_| domain.domain == ROW_TRACKING_DOMAIN)?;
+    let state: Value =
+        serde_json::from_str(&domain.configuration).ok().filter(|_| domain.domain == ROW_TRACKING_DOMAIN)?;
     Some(state["rowIdHighWaterMark"].as_i64()? + 1)
 }
 
@@ -90,22 +96,40 @@ impl CommitStamp {
     }
 
     /// Makes the next commit of a table that will have `definition`, with `info` first.
-    pub fn apply(&self, definition: &Definition, mut info: Value, mut actions: Vec<Action>, now: i64) -> Result<Commit> {
+    pub fn apply(
+        &self,
+        definition: &Definition,
+        mut info: Value,
+        mut actions: Vec<Action>,
+        now: i64,
+    ) -> Result<Commit> {
         let version = self.next_version();
         info["timestamp"] = now.into();
         if definition.has_commit_timestamps() {
             let time = now.max(self.last_time + 1);
             info["inCommitTimestamp"] = time.into();
             info["timestamp"] = time.into();
-            for metadata in actions.iter_mut().filter_map(|action| action.meta_data.as_mut()).filter(|_| version > 0 && !self.had_timestamps) {
-                metadata.configuration.insert("delta.inCommitTimestampEnablementVersion".into(), Some(version.to_string()));
-                metadata.configuration.insert("delta.inCommitTimestampEnablementTimestamp".into(), Some(time.to_string()));
+            for metadata in actions
+                .iter_mut()
+                .filter_map(|action| action.meta_data.as_mut())
+                .filter(|_| version > 0 && !self.had_timestamps)
+            {
+                metadata
+                    .configuration
+                    .insert("delta.inCommitTimestampEnablementVersion".into(), Some(version.to_string()));
+                metadata
+                    .configuration
+                    .insert("delta.inCommitTimestampEnablementTimestamp".into(), Some(time.to_string()));
             }
         }
         if definition.assigns_row_ids() {
             let mut next = self.next_row_id;
-            for add in actions.iter_mut().filter_map(|action| action.add.as_mut()).filter(|add| add.base_row_id.is_none()) {
-                let Some(rows) = add.stored_rows() else { fail!(Storage, "row tracking needs the row count of {}", add.path) };
+            for add in
+                actions.iter_mut().filter_map(|action| action.add.as_mut()).filter(|add| add.base_row_id.is_none())
+            {
+                let Some(rows) = add.stored_rows() else {
+                    fail!(Storage, "row tracking needs the row count of {}", add.path)
+                };
                 let add = Arc::make_mut(add);
                 (add.base_row_id, add.default_row_commit_version) = (Some(next), Some(version as i64));
                 next += rows as i64;

@@ -32,7 +32,10 @@ pub fn lost(winner: &Commit, did: &str, files: &[&str]) -> Error {
     }
     let operation = info["operation"].as_str().unwrap_or("a commit");
     let colon = if files.is_empty() { "" } else { ": " };
-    Error::new(Kind::Conflict, format!("conflict with version {} ({operation}{by}), which {did}{colon}{names}", winner.version))
+    Error::new(
+        Kind::Conflict,
+        format!("conflict with version {} ({operation}{by}), which {did}{colon}{names}", winner.version),
+    )
 }
 
 pub fn check(premises: &Premises, winner: &Commit) -> Result<()> {
@@ -45,15 +48,23 @@ pub fn check(premises: &Premises, winner: &Commit) -> Result<()> {
             return refuse("changed the table's schema, properties or protocol", &[]);
         } else if let Some(txn) = action.txn.as_ref().filter(|txn| premises.app_id == Some(&txn.app_id)) {
             return refuse(&format!("also wrote as the application '{}'", txn.app_id), &[]);
-        } else if let Some(domain) = action.domain_metadata.as_ref().filter(|domain| premises.domains.contains(&domain.domain.as_str())) {
+        } else if let Some(domain) =
+            action.domain_metadata.as_ref().filter(|domain| premises.domains.contains(&domain.domain.as_str()))
+        {
             return refuse(&format!("also changed {}", domain.domain), &[]);
         }
     }
-    let removed: Vec<&str> = winner.removes().map(|remove| remove.path.as_str()).filter(|path| premises.files.contains(&decode_path(path))).collect();
+    let removed: Vec<&str> = winner
+        .removes()
+        .map(|remove| remove.path.as_str())
+        .filter(|path| premises.files.contains(&decode_path(path)))
+        .collect();
     if !removed.is_empty() {
         return refuse("changed or removed files that this job read", &removed);
     }
-    let matters = |add: &&std::sync::Arc<dredge_proto::Add>| add.data_change && premises.filter.is_some_and(|filter| stats::may_pass(filter, add, premises.shape));
+    let matters = |add: &&std::sync::Arc<dredge_proto::Add>| {
+        add.data_change && premises.filter.is_some_and(|filter| stats::may_pass(filter, add, premises.shape))
+    };
     let added: Vec<&str> = winner.adds().filter(matters).map(|add| add.path.as_str()).collect();
     if !added.is_empty() {
         return refuse("added files that may hold rows this job should have seen", &added);
@@ -68,9 +79,18 @@ mod tests {
     use dredge_proto::{Layout, Value};
 
     fn verdict(filter: Option<Filter>, winner: &str) -> Result<()> {
-        let shape = Shape::new(&Layout { schema: Schema(vec![Field::new("k", Type::Long)]).to_json(), ..Layout::default() }).unwrap();
+        let shape =
+            Shape::new(&Layout { schema: Schema(vec![Field::new("k", Type::Long)]).to_json(), ..Layout::default() })
+                .unwrap();
         let files = ["a b".to_string()].into();
-        let premises = Premises { shape: &shape, creates_table: false, filter: filter.as_ref(), files, app_id: Some("app"), domains: vec![] };
+        let premises = Premises {
+            shape: &shape,
+            creates_table: false,
+            filter: filter.as_ref(),
+            files,
+            app_id: Some("app"),
+            domains: vec![],
+        };
         check(&premises, &Commit { version: 7, actions: super::super::commit::parse_lines(winner.as_bytes()).unwrap() })
     }
 
@@ -92,7 +112,9 @@ mod tests {
     #[test]
     fn losing_a_read_file_a_schema_or_a_transaction_always_matters() {
         assert!(verdict(None, r#"{"remove":{"path":"other"}}"#).is_ok());
-        for winner in [r#"{"remove":{"path":"a%20b"}}"#, r#"{"metaData":{"id":"x"}}"#, r#"{"txn":{"appId":"app","version":1}}"#] {
+        for winner in
+            [r#"{"remove":{"path":"a%20b"}}"#, r#"{"metaData":{"id":"x"}}"#, r#"{"txn":{"appId":"app","version":1}}"#]
+        {
             assert_eq!(verdict(None, winner).unwrap_err().kind, Kind::Conflict, "{winner}");
         }
     }

@@ -21,9 +21,16 @@ pub struct Definition {
 }
 
 impl Definition {
-    pub fn new<'a>(root: &Location, protocol: Protocol, metadata: Metadata, domains: impl IntoIterator<Item = &'a DomainMetadata>) -> Result<Self> {
-        let active = |feature, property| features::supports(&protocol, feature) && properties::is_on(&metadata, property);
-        let mode = properties::get(&metadata, "delta.columnMapping.mode").filter(|_| features::supports(&protocol, "columnMapping"));
+    pub fn new<'a>(
+        root: &Location,
+        protocol: Protocol,
+        metadata: Metadata,
+        domains: impl IntoIterator<Item = &'a DomainMetadata>,
+    ) -> Result<Self> {
+        let active =
+            |feature, property| features::supports(&protocol, feature) && properties::is_on(&metadata, property);
+        let mode = properties::get(&metadata, "delta.columnMapping.mode")
+            .filter(|_| features::supports(&protocol, "columnMapping"));
         let mapping = match mode.map(str::to_lowercase).as_deref() {
             None | Some("none") => Mapping::None,
             Some("name") => Mapping::Name,
@@ -36,14 +43,17 @@ impl Definition {
             schema: metadata.schema_string.clone(),
             partition_columns: metadata.partition_columns.clone(),
             mapping,
-            row_tracking: hidden(properties::ROW_ID_COLUMN).zip(hidden(properties::ROW_VERSION_COLUMN)).filter(|_| active("rowTracking", "delta.enableRowTracking")),
+            row_tracking: hidden(properties::ROW_ID_COLUMN)
+                .zip(hidden(properties::ROW_VERSION_COLUMN))
+                .filter(|_| active("rowTracking", "delta.enableRowTracking")),
             stores_partitions: active("icebergCompatV1", "delta.enableIcebergCompatV1")
                 || active("icebergCompatV2", "delta.enableIcebergCompatV2")
                 || features::supports(&protocol, "materializePartitionColumns"),
         };
         let domain = domains.into_iter().find(|domain| domain.domain == CLUSTERING_DOMAIN && !domain.removed);
         let state = domain.and_then(|domain| serde_json::from_str::<serde_json::Value>(&domain.configuration).ok());
-        let clustering = state.and_then(|mut state| serde_json::from_value(state.get_mut("clusteringColumns")?.take()).ok());
+        let clustering =
+            state.and_then(|mut state| serde_json::from_value(state.get_mut("clusteringColumns")?.take()).ok());
         Ok(Self { shape: Shape::new(&layout)?, clustering: clustering.unwrap_or_default(), protocol, metadata, layout })
     }
 
@@ -67,7 +77,10 @@ impl Definition {
     pub fn output(&self, settings: &Settings, stem: &str) -> Result<Output> {
         features::check_writable(self).map_err(|error| error.within(&self.layout.root))?;
         let property = |name| properties::get(&self.metadata, name);
-        let size = property("delta.targetFileSize").map(units::parse_size).transpose().map_err(|error| error.within("delta.targetFileSize"))?;
+        let size = property("delta.targetFileSize")
+            .map(units::parse_size)
+            .transpose()
+            .map_err(|error| error.within("delta.targetFileSize"))?;
         let codec = settings.get(&settings::CODEC).or(property("delta.parquet.compression.codec"));
         codec.map(settings::compression).transpose()?;
         let prefix = property("delta.randomPrefixLength").and_then(|length| length.parse().ok()).unwrap_or(2);
@@ -76,7 +89,8 @@ impl Definition {
             stem: stem.into(),
             target_size: settings.number(&settings::TARGET_SIZE).or(size).unwrap_or(DEFAULT_TARGET_SIZE),
             codec: codec.map(String::from),
-            plain_integers: settings.is(&settings::DELTA_ENCODING, "false") || property("delta.parquet.format.version") == Some("1.0.0"),
+            plain_integers: settings.is(&settings::DELTA_ENCODING, "false")
+                || property("delta.parquet.format.version") == Some("1.0.0"),
             stats_columns: self.stats_columns()?,
             random_prefix: if self.shape.is_mapped() || self.is_on("delta.randomizeFilePrefixes") { prefix } else { 0 },
             deletion_vectors: self.supports("deletionVectors") && self.is_on("delta.enableDeletionVectors"),
@@ -88,11 +102,13 @@ impl Definition {
         let mut leaves = self.shape.leaves();
         if let Some(names) = properties::get(&self.metadata, "delta.dataSkippingStatsColumns") {
             let resolve = |names: Vec<String>| Ok(self.shape.resolve(&names)?.0);
-            let chosen = crate::sql::parse_column_list(names).and_then(|columns| columns.into_iter().map(resolve).collect::<Result<Vec<_>>>());
+            let chosen = crate::sql::parse_column_list(names)
+                .and_then(|columns| columns.into_iter().map(resolve).collect::<Result<Vec<_>>>());
             let chosen = chosen.map_err(|error| error.within("delta.dataSkippingStatsColumns"))?;
             leaves.retain(|leaf| chosen.iter().any(|path| leaf.starts_with(path)));
         } else {
-            let count = properties::get(&self.metadata, "delta.dataSkippingNumIndexedCols").and_then(|count| count.parse::<i64>().ok());
+            let count = properties::get(&self.metadata, "delta.dataSkippingNumIndexedCols")
+                .and_then(|count| count.parse::<i64>().ok());
             leaves.truncate(count.unwrap_or(32).try_into().unwrap_or(usize::MAX));
         }
         leaves.extend(self.clustering.iter().cloned());

@@ -15,7 +15,12 @@ struct Feature {
     property: Option<&'static str>,
 }
 
-const fn feature(name: &'static str, binds_readers: bool, legacy_writer: Option<i32>, property: Option<&'static str>) -> Feature {
+const fn feature(
+    name: &'static str,
+    binds_readers: bool,
+    legacy_writer: Option<i32>,
+    property: Option<&'static str>,
+) -> Feature {
     Feature { name, binds_readers, legacy_writer, property }
 }
 
@@ -52,8 +57,11 @@ fn known(name: &str) -> Option<&'static Feature> {
 }
 
 pub fn supports(protocol: &Protocol, name: &str) -> bool {
-    let listed = protocol.writer_features.iter().chain(&protocol.reader_features).flatten().any(|feature| feature == name);
-    let implied = known(name).and_then(|feature| feature.legacy_writer).is_some_and(|first| (first..7).contains(&protocol.min_writer_version));
+    let listed =
+        protocol.writer_features.iter().chain(&protocol.reader_features).flatten().any(|feature| feature == name);
+    let implied = known(name)
+        .and_then(|feature| feature.legacy_writer)
+        .is_some_and(|first| (first..7).contains(&protocol.min_writer_version));
     listed || implied || (name == "columnMapping" && protocol.min_reader_version == 2)
 }
 
@@ -80,24 +88,45 @@ pub fn check_readable(protocol: &Protocol) -> Result<()> {
 
 pub fn check_writable(table: &Definition) -> Result<()> {
     if table.protocol.min_writer_version > 7 {
-        fail!(Unsupported, "the table needs writer version {}, and dredge writes up to 7", table.protocol.min_writer_version);
+        fail!(
+            Unsupported,
+            "the table needs writer version {}, and dredge writes up to 7",
+            table.protocol.min_writer_version
+        );
     }
     if let Some(names) = unknown(&table.protocol.writer_features) {
         fail!(Unsupported, "dredge cannot write tables with the feature {names}");
     }
-    if let Some(formats) = properties::get(&table.metadata, "delta.universalFormat.enabledFormats").filter(|formats| !formats.is_empty()) {
+    if let Some(formats) =
+        properties::get(&table.metadata, "delta.universalFormat.enabledFormats").filter(|formats| !formats.is_empty())
+    {
         fail!(Unsupported, "dredge cannot keep the {formats} metadata of delta.universalFormat.enabledFormats current");
     }
     for field in &table.shape.schema.0 {
         let is_collection = |kind: &Type| matches!(kind, Type::Array { .. } | Type::Map { .. });
         if table.is_on("delta.enableIcebergCompatV2") && field.kind.contains(&is_collection) {
-            fail!(Unsupported, "dredge cannot write the array or map in column `{}` under the feature icebergCompatV2", field.name);
+            fail!(
+                Unsupported,
+                "dredge cannot write the array or map in column `{}` under the feature icebergCompatV2",
+                field.name
+            );
         }
-        if field.kind != Type::Void && field.kind.contains(&|kind| *kind == Type::Void || *kind == Type::Struct(Vec::new())) {
-            fail!(Unsupported, "dredge cannot write column `{}`, which has a void or an empty struct within it; give it a type", field.name);
+        if field.kind != Type::Void
+            && field.kind.contains(&|kind| *kind == Type::Void || *kind == Type::Struct(Vec::new()))
+        {
+            fail!(
+                Unsupported,
+                "dredge cannot write column `{}`, which has a void or an empty struct within it; give it a type",
+                field.name
+            );
         }
     }
-    if table.shape.columns.iter().all(|column| column.role != dredge_common::schema::Role::Data || column.field.kind == Type::Void) {
+    if table
+        .shape
+        .columns
+        .iter()
+        .all(|column| column.role != dredge_common::schema::Role::Data || column.field.kind == Type::Void)
+    {
         fail!(Request, "a table needs a column that is neither a partition column nor void");
     }
     Ok(())
@@ -105,10 +134,17 @@ pub fn check_writable(table: &Definition) -> Result<()> {
 
 /// The lowest protocol that serves a new table and does not fall below the one it replaces. It takes
 /// the properties that only steer the protocol out of `metadata`.
-pub fn protocol_for(metadata: &mut Metadata, schema: &Schema, is_clustered: bool, old: Option<&Protocol>) -> Result<Protocol> {
+pub fn protocol_for(
+    metadata: &mut Metadata,
+    schema: &Schema,
+    is_clustered: bool,
+    old: Option<&Protocol>,
+) -> Result<Protocol> {
     let has_type = |wanted: Type| schema.0.iter().any(|field| field.kind.contains(&|kind| *kind == wanted));
     let has_note = |key: &str| schema.all_fields().iter().any(|field| field.metadata.contains_key(key));
-    let is_set = |name: &str, values: &[&str]| properties::get(metadata, name).is_some_and(|value| values.contains(&value.to_lowercase().as_str()));
+    let is_set = |name: &str, values: &[&str]| {
+        properties::get(metadata, name).is_some_and(|value| values.contains(&value.to_lowercase().as_str()))
+    };
     let implied = [
         ("timestampNtz", has_type(Type::TimestampNtz)),
         ("variantType", has_type(Type::Variant)),
@@ -120,7 +156,10 @@ pub fn protocol_for(metadata: &mut Metadata, schema: &Schema, is_clustered: bool
         ("clustering", is_clustered),
     ];
     let mut names: BTreeSet<&str> = implied.iter().filter(|(_, needed)| *needed).map(|(name, _)| *name).collect();
-    let asked = |feature: &&Feature| feature.property.is_some_and(|name| properties::is_on(metadata, name)) || old.is_some_and(|old| supports(old, feature.name));
+    let asked = |feature: &&Feature| {
+        feature.property.is_some_and(|name| properties::is_on(metadata, name))
+            || old.is_some_and(|old| supports(old, feature.name))
+    };
     names.extend(KNOWN.iter().filter(asked).map(|feature| feature.name));
     let (mut reader, mut writer) = old.map_or((1, 2), |old| (old.min_reader_version, old.min_writer_version.max(2)));
     let steers = |key: &String, _: &mut _| key.starts_with("delta.feature.") || key.starts_with("delta.min");
@@ -137,16 +176,33 @@ pub fn protocol_for(metadata: &mut Metadata, schema: &Schema, is_clustered: bool
         names.insert("domainMetadata");
     }
     let legacy_base = if writer < 7 { writer } else { 2 };
-    names.extend(KNOWN.iter().filter(|feature| feature.legacy_writer.is_some_and(|first| first <= legacy_base)).map(|feature| feature.name));
+    names.extend(
+        KNOWN
+            .iter()
+            .filter(|feature| feature.legacy_writer.is_some_and(|first| first <= legacy_base))
+            .map(|feature| feature.name),
+    );
     if reader == 2 {
         names.insert("columnMapping");
     }
     let features: Vec<&Feature> = names.iter().filter_map(|name| known(name)).collect();
     for feature in &features {
         writer = writer.max(feature.legacy_writer.unwrap_or(7));
-        reader = reader.max(if !feature.binds_readers { 1 } else if feature.legacy_writer.is_some() { 2 } else { 3 });
+        reader = reader.max(if !feature.binds_readers {
+            1
+        } else if feature.legacy_writer.is_some() {
+            2
+        } else {
+            3
+        });
     }
-    let list = |readers_only: bool| features.iter().filter(|feature| feature.binds_readers || !readers_only).map(|feature| feature.name.to_string()).collect();
+    let list = |readers_only: bool| {
+        features
+            .iter()
+            .filter(|feature| feature.binds_readers || !readers_only)
+            .map(|feature| feature.name.to_string())
+            .collect()
+    };
     Ok(Protocol {
         min_reader_version: reader,
         min_writer_version: if reader == 3 { 7 } else { writer },

@@ -35,8 +35,12 @@ impl Listing {
                 ["json"] => _ = listing.commits.insert(version, entry),
                 // A writer that died may have left an empty checkpoint.
                 _ if entry.size == 0 => {}
-                ["checkpoint", "parquet"] | ["checkpoint", _, "parquet" | "json"] => _ = listing.checkpoints.insert(version, vec![entry.name]),
-                ["checkpoint", _, count, "parquet"] => parts.entry((version, count.parse().unwrap_or(0))).or_default().push(entry.name),
+                ["checkpoint", "parquet"] | ["checkpoint", _, "parquet" | "json"] => {
+                    _ = listing.checkpoints.insert(version, vec![entry.name])
+                }
+                ["checkpoint", _, count, "parquet"] => {
+                    parts.entry((version, count.parse().unwrap_or(0))).or_default().push(entry.name)
+                }
                 _ => {}
             }
         }
@@ -99,7 +103,9 @@ impl Log {
         steps.into_iter().flat_map(|versions| {
             let names: Vec<String> = versions.iter().map(|version| commit_name(*version)).collect();
             match self.folder.read_each(&names) {
-                Ok(files) => versions.iter().zip(files).map(|(version, json)| Commit::parse(self, *version, &json)).collect(),
+                Ok(files) => {
+                    versions.iter().zip(files).map(|(version, json)| Commit::parse(self, *version, &json)).collect()
+                }
                 Err(error) => vec![Err(error)],
             }
         })

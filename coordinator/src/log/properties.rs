@@ -71,7 +71,10 @@ pub fn is_on(metadata: &Metadata, name: &str) -> bool {
 }
 
 pub fn checkpoint_interval(metadata: &Metadata) -> u64 {
-    get(metadata, "delta.checkpointInterval").and_then(|value| value.parse().ok()).filter(|interval| *interval > 0).unwrap_or(10)
+    get(metadata, "delta.checkpointInterval")
+        .and_then(|value| value.parse().ok())
+        .filter(|interval| *interval > 0)
+        .unwrap_or(10)
 }
 
 pub fn tombstone_retention(metadata: &Metadata) -> Result<Duration> {
@@ -94,11 +97,15 @@ pub fn checked_name(name: &str, value: &str) -> Result<String> {
         fail!(Request, "there is no table property `{name}`.{}", suggestion(name, KNOWN.iter().map(|(name, _)| *name)));
     };
     match takes {
-        Takes::OneOf(values) if !values.contains(&value.to_lowercase().as_str()) => fail!(Request, "{name} is {}, not '{value}'", values.join(" or ")),
+        Takes::OneOf(values) if !values.contains(&value.to_lowercase().as_str()) => {
+            fail!(Request, "{name} is {}, not '{value}'", values.join(" or "))
+        }
         Takes::Number(range) if !value.parse().is_ok_and(|number| range.contains(&number)) => {
             fail!(Request, "{name} is a whole number from {} to {}, not '{value}'", range.start(), range.end())
         }
-        Takes::Refused if !value.eq_ignore_ascii_case("false") => fail!(Unsupported, "dredge cannot create a table with {name}"),
+        Takes::Refused if !value.eq_ignore_ascii_case("false") => {
+            fail!(Unsupported, "dredge cannot create a table with {name}")
+        }
         Takes::Interval => parse_interval(value).map(drop),
         Takes::Size => parse_size(value).map(drop),
         Takes::Codec => compression(value).map(drop),

@@ -94,9 +94,17 @@ impl Snapshot {
             let found = newest_usable.and_then(|newest| listing.checkpoints.range(..=newest).next_back());
             let first = found.map_or(0, |(version, _)| version + 1);
             if let Some(gap) = (first..=version).find(|version| !listing.commits.contains_key(version)) {
-                return Err(damage.unwrap_or_else(|| match listing.earliest().filter(|earliest| version < *earliest) {
-                    Some(earliest) => Error::new(Kind::Request, format!("version {version} of {root} was cleaned up; the earliest is {earliest}")),
-                    None => Error::new(Kind::Storage, format!("the log of {root} is corrupt: {} is missing", super::listing::commit_name(gap))),
+                return Err(damage.unwrap_or_else(|| {
+                    match listing.earliest().filter(|earliest| version < *earliest) {
+                        Some(earliest) => Error::new(
+                            Kind::Request,
+                            format!("version {version} of {root} was cleaned up; the earliest is {earliest}"),
+                        ),
+                        None => Error::new(
+                            Kind::Storage,
+                            format!("the log of {root} is corrupt: {} is missing", super::listing::commit_name(gap)),
+                        ),
+                    }
                 }));
             }
             let mut replay = Replay::default();
@@ -128,7 +136,8 @@ impl Snapshot {
             fail!(Storage, "the log of {root} is corrupt: it has no protocol or no metadata");
         };
         features::check_readable(&protocol).map_err(|error| error.within(root))?;
-        let definition = Definition::new(root, protocol, metadata, replay.domains.values()).map_err(|error| error.within(root))?;
+        let definition =
+            Definition::new(root, protocol, metadata, replay.domains.values()).map_err(|error| error.within(root))?;
         let mut files: Vec<_> = replay.files.into_values().collect();
         files.sort_unstable_by(|a, b| (a.modification_time, &a.path).cmp(&(b.modification_time, &b.path)));
         Ok(Some(Arc::new(Self {

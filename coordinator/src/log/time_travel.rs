@@ -13,7 +13,8 @@ fn shown(millis: i64) -> String {
 pub fn version_at(latest: &Snapshot, time: i64) -> Result<Version> {
     let (log, metadata) = (&latest.log, &latest.definition.metadata);
     let listing = log.list_from(0)?;
-    let enabled_at = properties::get(metadata, "delta.inCommitTimestampEnablementVersion").and_then(|version| version.parse().ok());
+    let enabled_at =
+        properties::get(metadata, "delta.inCommitTimestampEnablementVersion").and_then(|version| version.parse().ok());
     let stamped_from = if latest.definition.has_commit_timestamps() { enabled_at.unwrap_or(0) } else { Version::MAX };
     // File times need not rise with the versions, so each is moved past the one before it.
     let commits = listing.commits.range(listing.earliest().unwrap_or(0).min(latest.version)..=latest.version);
@@ -26,16 +27,31 @@ pub fn version_at(latest: &Snapshot, time: i64) -> Result<Version> {
         let commit = log.commits((version >= stamped_from).then_some(version)).next().transpose()?;
         Ok(commit.and_then(|commit| commit.info()["inCommitTimestamp"].as_i64()).unwrap_or(file_time))
     };
-    let Some((first, last)) = commits.first().zip(commits.last()) else { fail!(Request, "{} has no commit times left", log.root) };
+    let Some((first, last)) = commits.first().zip(commits.last()) else {
+        fail!(Request, "{} has no commit times left", log.root)
+    };
     let (first_time, last_time) = (time_of(first)?, time_of(last)?);
     if time > last_time {
-        fail!(Request, "{} is after the latest commit of {}, made at {}; use VERSION AS OF {}", shown(time), log.root, shown(last_time), last.0);
+        fail!(
+            Request,
+            "{} is after the latest commit of {}, made at {}; use VERSION AS OF {}",
+            shown(time),
+            log.root,
+            shown(last_time),
+            last.0
+        );
     }
     // Copying a table resets its file times, so they count only before the first stamped commit.
     let stamped = commits.partition_point(|(version, _)| *version < stamped_from);
     let (mut low, mut high) = match commits.get(stamped).map(time_of).transpose()? {
         Some(start) if start <= time => (stamped, commits.len()),
-        _ if time < first_time => fail!(Request, "{} is before the earliest version of {}, made at {}", shown(time), log.root, shown(first_time)),
+        _ if time < first_time => fail!(
+            Request,
+            "{} is before the earliest version of {}, made at {}",
+            shown(time),
+            log.root,
+            shown(first_time)
+        ),
         _ => (0, stamped),
     };
     while high - low > 1 {

@@ -45,7 +45,13 @@ fn qualified(alias: &str, name: &str) -> Expr {
 }
 
 /// `old` with some of its fields, at any depth, given new values. An empty path is `old` itself.
-fn with_fields(old: Expr, name: &str, kind: &DataType, values: &[(&[String], Expr)], schema: &DFSchema) -> Result<Expr> {
+fn with_fields(
+    old: Expr,
+    name: &str,
+    kind: &DataType,
+    values: &[(&[String], Expr)],
+    schema: &DFSchema,
+) -> Result<Expr> {
     match (values, kind) {
         ([], _) => Ok(old),
         ([([], value)], _) => functions::assign(value.clone(), &value.get_type(schema)?, name, kind, Matching::Name),
@@ -55,7 +61,10 @@ fn with_fields(old: Expr, name: &str, kind: &DataType, values: &[(&[String], Exp
                 let own = values.iter().filter(|(path, _)| path[0].to_lowercase() == field.name().to_lowercase());
                 let own: Vec<_> = own.map(|(path, value)| (&path[1..], value.clone())).collect();
                 let inner = get_field(old.clone(), field.name().as_str());
-                parts.extend([lit(field.name()), with_fields(inner, &format!("{name}.{}", field.name()), field.data_type(), &own, schema)?]);
+                parts.extend([
+                    lit(field.name()),
+                    with_fields(inner, &format!("{name}.{}", field.name()), field.data_type(), &own, schema)?,
+                ]);
             }
             Ok(named_struct(parts))
         }
@@ -64,7 +73,13 @@ fn with_fields(old: Expr, name: &str, kind: &DataType, values: &[(&[String], Exp
 }
 
 impl<'a> Clauses<'a> {
-    pub fn resolve(planner: &'a Planner<'a>, merge: &'a Merge, table: &'a Definition, target: &Provider, source: Option<&Source>) -> Result<Self> {
+    pub fn resolve(
+        planner: &'a Planner<'a>,
+        merge: &'a Merge,
+        table: &'a Definition,
+        target: &Provider,
+        source: Option<&Source>,
+    ) -> Result<Self> {
         planner.learn_spellings(&table.shape.schema);
         let target = DFSchema::try_from_qualified_schema(TableReference::bare(merge.alias.as_str()), &target.schema())?;
         let schema = source.map_or(Ok(target.clone()), |source| source.schema().join(&target))?;
@@ -78,7 +93,8 @@ impl<'a> Clauses<'a> {
         let on = merge.source.as_ref().map(|(_, on)| condition(on, &schema)).transpose()?;
         let makes_rows = merge.clauses.iter().any(|clause| !matches!(clause.action, Action::Delete));
         let rows = makes_rows.then(|| NewRows::new(planner, table)).transpose()?;
-        let mut resolved = Self { merge, table, rows, schema: schema.clone(), on, clauses: Vec::new(), givens: Vec::new() };
+        let mut resolved =
+            Self { merge, table, rows, schema: schema.clone(), on, clauses: Vec::new(), givens: Vec::new() };
         for clause in &merge.clauses {
             let scope = match (clause.when, source) {
                 (When::NotMatched, Some(source)) => source.schema(),
@@ -96,30 +112,59 @@ impl<'a> Clauses<'a> {
         qualified(&self.merge.alias, &self.table.shape.schema.0[position].name.to_lowercase())
     }
 
-    fn given(&self, planner: &Planner, clause: &sql::Clause, scope: &DFSchema, source: Option<&Source>) -> Result<Option<Given>> {
+    fn given(
+        &self,
+        planner: &Planner,
+        clause: &sql::Clause,
+        scope: &DFSchema,
+        source: Option<&Source>,
+    ) -> Result<Option<Given>> {
         let (fields, is_insert) = (&self.table.shape.schema.0, clause.when == When::NotMatched);
-        let Some(rows) = self.rows.as_ref().filter(|_| !matches!(clause.action, Action::Delete)) else { return Ok(None) };
+        let Some(rows) = self.rows.as_ref().filter(|_| !matches!(clause.action, Action::Delete)) else {
+            return Ok(None);
+        };
         let whole = |position: usize| vec![fields[position].name.clone()];
         let mut values: Vec<(Vec<String>, Expr)> = Vec::new();
         match (&clause.action, source) {
             (Action::Set(assignments), _) => {
                 for (path, value) in assignments {
                     // The alias may come first, unless a struct column of that name has such a field.
-                    let is_qualified = path.len() > 1 && path[0].to_lowercase() == self.merge.alias && (self.table.shape.resolve(&path[1..]).is_ok() || self.table.shape.resolve(path).is_err());
+                    let is_qualified = path.len() > 1
+                        && path[0].to_lowercase() == self.merge.alias
+                        && (self.table.shape.resolve(&path[1..]).is_ok() || self.table.shape.resolve(path).is_err());
                     values.push((path[usize::from(is_qualified)..].to_vec(), planner.expr(value, scope)?));
                 }
             }
-            (Action::SetInOrder(given), _) if given.len() != fields.len() => fail!(Request, "INSERT gives {} values for the columns {}", given.len(), self.table.shape.schema),
-            (Action::SetInOrder(given), _) => values = given.iter().enumerate().map(|(position, value)| Ok((whole(position), planner.expr(value, scope)?))).collect::<Result<_>>()?,
+            (Action::SetInOrder(given), _) if given.len() != fields.len() => {
+                fail!(Request, "INSERT gives {} values for the columns {}", given.len(), self.table.shape.schema)
+            }
+            (Action::SetInOrder(given), _) => {
+                values = given
+                    .iter()
+                    .enumerate()
+                    .map(|(position, value)| Ok((whole(position), planner.expr(value, scope)?)))
+                    .collect::<Result<_>>()?
+            }
             (Action::SetAll, Some(source)) => {
                 for (position, field) in fields.iter().enumerate() {
                     let name = field.name.to_lowercase();
                     if source.schema().has_column_with_unqualified_name(&name) {
                         values.push((whole(position), qualified(&source.alias, &name)));
                     } else if !rows.fills(position) {
-                        let known = source.schema().fields().iter().map(|field| field.name().as_str()).filter(|name| *name != PRESENT_COLUMN).collect::<Vec<_>>();
+                        let known = source
+                            .schema()
+                            .fields()
+                            .iter()
+                            .map(|field| field.name().as_str())
+                            .filter(|name| *name != PRESENT_COLUMN)
+                            .collect::<Vec<_>>();
                         let hint = dredge_common::settings::suggestion(&name, known.iter().copied());
-                        fail!(Request, "* needs every column of the table, but the source has no `{}`.{hint} The source has: {}", field.name, known.join(", "));
+                        fail!(
+                            Request,
+                            "* needs every column of the table, but the source has no `{}`.{hint} The source has: {}",
+                            field.name,
+                            known.join(", ")
+                        );
                     }
                 }
             }
@@ -132,11 +177,20 @@ impl<'a> Clauses<'a> {
             }
         }
         let value = |position: usize| {
-            let own = values.iter().filter(|(path, _)| find(fields, &path[0]) == Some(position)).map(|(path, value)| (&path[1..], value.clone()));
+            let own = values
+                .iter()
+                .filter(|(path, _)| find(fields, &path[0]) == Some(position))
+                .map(|(path, value)| (&path[1..], value.clone()));
             let value = match &own.collect::<Vec<_>>()[..] {
                 [] => return Ok(None),
                 [([], value)] => value.clone(),
-                own => with_fields(self.old(position), &fields[position].name, rows.data_type(position), own, &self.schema)?,
+                own => with_fields(
+                    self.old(position),
+                    &fields[position].name,
+                    rows.data_type(position),
+                    own,
+                    &self.schema,
+                )?,
             };
             rows.assign(position, value, &self.schema, Matching::Name).map(Some)
         };
@@ -153,7 +207,11 @@ impl<'a> Clauses<'a> {
         let is_generated = |position| self.rows.as_ref().is_some_and(|rows| rows.is_generated(position));
         let effect = |given: &Option<Given>| match given {
             None => Effect::Delete,
-            Some(Given { values, is_insert }) => Effect::Update((0..values.len()).filter(|position| !is_insert && (values[*position].is_some() || is_generated(*position))).collect()),
+            Some(Given { values, is_insert }) => Effect::Update(
+                (0..values.len())
+                    .filter(|position| !is_insert && (values[*position].is_some() || is_generated(*position)))
+                    .collect(),
+            ),
         };
         self.givens.iter().map(effect).collect()
     }
@@ -174,16 +232,33 @@ impl<'a> Clauses<'a> {
         };
         let joined = source.relation()?.join_on(target.build()?, join, self.on.clone())?;
         let first_passed = |when: When, otherwise: Option<u32>| {
-            let branches: Vec<_> = self.of(when).map(|(number, clause)| (Box::new(clause.condition.clone()), Box::new(lit(number)))).collect();
+            let branches: Vec<_> = self
+                .of(when)
+                .map(|(number, clause)| (Box::new(clause.condition.clone()), Box::new(lit(number))))
+                .collect();
             let otherwise = lit(datafusion::common::ScalarValue::UInt32(otherwise));
-            Box::new(if branches.is_empty() { otherwise } else { Expr::Case(Case::new(None, branches, Some(otherwise.into()))) })
+            Box::new(if branches.is_empty() {
+                otherwise
+            } else {
+                Expr::Case(Case::new(None, branches, Some(otherwise.into())))
+            })
         };
         let sides = vec![
             (qualified(&self.merge.alias, POSITION_COLUMN).is_null().into(), first_passed(When::NotMatched, None)),
             (qualified(&source.alias, PRESENT_COLUMN).is_null().into(), first_passed(When::NotMatchedBySource, None)),
         ];
-        let clause = Expr::Case(Case::new(None, sides, Some(first_passed(When::Matched, self.refuses_second_match().then_some(NO_CLAUSE)))));
-        let columns = joined.schema().columns().into_iter().map(Expr::Column).chain([clause.alias(CLAUSE_COLUMN)]).collect::<Vec<_>>();
+        let clause = Expr::Case(Case::new(
+            None,
+            sides,
+            Some(first_passed(When::Matched, self.refuses_second_match().then_some(NO_CLAUSE))),
+        ));
+        let columns = joined
+            .schema()
+            .columns()
+            .into_iter()
+            .map(Expr::Column)
+            .chain([clause.alias(CLAUSE_COLUMN)])
+            .collect::<Vec<_>>();
         Ok(joined.project(columns)?.filter(Expr::Column(Column::new_unqualified(CLAUSE_COLUMN)).is_not_null())?)
     }
 
@@ -191,13 +266,20 @@ impl<'a> Clauses<'a> {
     /// DELETE, the table's columns.
     pub fn changes(&self, target: &Provider, source: Option<&Source>, keys: &[Key]) -> Result<LogicalPlan> {
         let alias = self.merge.alias.as_str();
-        let target = LogicalPlanBuilder::scan(TableReference::bare(alias), provider_as_source(Arc::new(target.clone())), None)?;
+        let target =
+            LogicalPlanBuilder::scan(TableReference::bare(alias), provider_as_source(Arc::new(target.clone())), None)?;
         let (rows, clause) = match source {
             Some(source) => (self.numbered(target, source)?, Expr::Column(Column::new_unqualified(CLAUSE_COLUMN))),
             None => (target.filter(self.clauses[0].condition.clone())?, lit(0u32)),
         };
-        let mut carried = vec![qualified(alias, FILE_COLUMN).alias("__dredge_0"), qualified(alias, POSITION_COLUMN).alias("__dredge_1"), clause.clone().alias("__dredge_2")];
-        carried.extend(keys.iter().enumerate().map(|(index, key)| key.target.clone().alias(format!("__dredge_key_{index}"))));
+        let mut carried = vec![
+            qualified(alias, FILE_COLUMN).alias("__dredge_0"),
+            qualified(alias, POSITION_COLUMN).alias("__dredge_1"),
+            clause.clone().alias("__dredge_2"),
+        ];
+        carried.extend(
+            keys.iter().enumerate().map(|(index, key)| key.target.clone().alias(format!("__dredge_key_{index}"))),
+        );
         match &self.rows {
             Some(new) => new.build(rows.build()?, clause, &self.givens, &|position| self.old(position), carried),
             None => Ok(rows.project(carried)?.build()?),

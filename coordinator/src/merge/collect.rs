@@ -41,7 +41,13 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(stash: &'a mut Stash, resources: &'a Resources, clauses: &'a Clauses<'a>, files: &'a [Arc<Add>], keys: &'a [Key]) -> Self {
+    pub fn new(
+        stash: &'a mut Stash,
+        resources: &'a Resources,
+        clauses: &'a Clauses<'a>,
+        files: &'a [Arc<Add>],
+        keys: &'a [Key],
+    ) -> Self {
         Self {
             effects: clauses.effects(),
             seen: vec![RoaringTreemap::new(); files.len()],
@@ -60,14 +66,29 @@ impl<'a> Collector<'a> {
     }
 
     fn ambiguity(&self, batch: &RecordBatch, row: usize, file: &Add, position: u64) -> Result<Error> {
-        let shown = |(key, values): (&Key, _)| Ok(format!("{} = {}", key.name, ArrayFormatter::try_new(values, &FormatOptions::new().with_null("null"))?.value(row)));
-        let keys = self.keys.iter().zip(batch.columns()[HEAD..].iter().map(Arc::as_ref)).map(shown).collect::<Result<Vec<_>>>()?;
+        let shown = |(key, values): (&Key, _)| {
+            Ok(format!(
+                "{} = {}",
+                key.name,
+                ArrayFormatter::try_new(values, &FormatOptions::new().with_null("null"))?.value(row)
+            ))
+        };
+        let keys = self
+            .keys
+            .iter()
+            .zip(batch.columns()[HEAD..].iter().map(Arc::as_ref))
+            .map(shown)
+            .collect::<Result<Vec<_>>>()?;
         let which = if keys.is_empty() { format!("row {position} of {}", file.path) } else { keys.join(", ") };
-        Ok(Error::new(Kind::Data, format!("multiple source rows match one target row ({which}); keep one source row for each key")))
+        Ok(Error::new(
+            Kind::Data,
+            format!("multiple source rows match one target row ({which}); keep one source row for each key"),
+        ))
     }
 
     pub fn take(&mut self, batch: &RecordBatch) -> Result<()> {
-        let (files, positions) = (batch.column(0).as_primitive::<UInt32Type>(), batch.column(1).as_primitive::<UInt64Type>());
+        let (files, positions) =
+            (batch.column(0).as_primitive::<UInt32Type>(), batch.column(1).as_primitive::<UInt64Type>());
         let (mut changed, mut inserted) = (Vec::new(), Vec::new());
         for (row, &clause) in batch.column(2).as_primitive::<UInt32Type>().values().iter().enumerate() {
             let (file, position) = (files.value(row) as usize, positions.value(row));
@@ -86,8 +107,12 @@ impl<'a> Collector<'a> {
             }
         }
         let first_value = HEAD + self.keys.len();
-        let change_columns = (0..HEAD).chain(Effect::columns(&self.effects).into_iter().map(|column| first_value + column));
-        let parts = [(changed, change_columns.collect::<Vec<_>>(), &mut self.waiting_changes), (inserted, (first_value..batch.num_columns()).collect(), &mut self.waiting_inserts)];
+        let change_columns =
+            (0..HEAD).chain(Effect::columns(&self.effects).into_iter().map(|column| first_value + column));
+        let parts = [
+            (changed, change_columns.collect::<Vec<_>>(), &mut self.waiting_changes),
+            (inserted, (first_value..batch.num_columns()).collect(), &mut self.waiting_inserts),
+        ];
         for (rows, columns, waiting) in parts.into_iter().filter(|(rows, ..)| !rows.is_empty()) {
             let mut part = batch.project(&columns)?;
             if rows.len() < batch.num_rows() {
@@ -105,7 +130,12 @@ impl<'a> Collector<'a> {
             let mut batch = concat_batches(&first.schema(), &self.waiting_changes)?;
             let files = batch.remove_column(0);
             let mut rows: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
-            files.as_primitive::<UInt32Type>().values().iter().zip(0..).for_each(|(file, row)| rows.entry(*file).or_default().push(row));
+            files
+                .as_primitive::<UInt32Type>()
+                .values()
+                .iter()
+                .zip(0..)
+                .for_each(|(file, row)| rows.entry(*file).or_default().push(row));
             for (file, rows) in rows {
                 by_file.insert(file, vec![take_record_batch(&batch, &UInt32Array::from(rows))?]);
             }
@@ -133,10 +163,23 @@ impl<'a> Collector<'a> {
             *total += count;
             *unmatched += if clause.when == When::NotMatchedBySource { count } else { 0 };
         }
-        let touched: Vec<TouchedFile> = self.changes.into_iter().map(|(file, changes)| TouchedFile { file: self.files[file as usize].clone(), changes }).collect();
-        let per_task = if plan.output.deletion_vectors { touched.len().div_ceil(self.resources.threads).clamp(1, MASKED_FILES_PER_TASK) } else { 1 };
-        plan.tasks.extend(touched.chunks(per_task).map(|files| Task::Rewrite { files: files.to_vec(), effects: self.effects.clone() }));
-        let (change_feed, limit) = (plan.output.change_feed && !touched.is_empty(), plan.output.target_size.saturating_mul(INSERT_TASK_SIZE));
+        let touched: Vec<TouchedFile> = self
+            .changes
+            .into_iter()
+            .map(|(file, changes)| TouchedFile { file: self.files[file as usize].clone(), changes })
+            .collect();
+        let per_task = if plan.output.deletion_vectors {
+            touched.len().div_ceil(self.resources.threads).clamp(1, MASKED_FILES_PER_TASK)
+        } else {
+            1
+        };
+        plan.tasks.extend(
+            touched
+                .chunks(per_task)
+                .map(|files| Task::Rewrite { files: files.to_vec(), effects: self.effects.clone() }),
+        );
+        let (change_feed, limit) =
+            (plan.output.change_feed && !touched.is_empty(), plan.output.target_size.saturating_mul(INSERT_TASK_SIZE));
         let mut bytes = 0;
         let groups = self.inserts.split_inclusive(|part| {
             bytes = if bytes >= limit { 0 } else { bytes } + (part.bytes.end - part.bytes.start);

@@ -33,7 +33,9 @@ use std::sync::Arc;
 pub fn count_rows(planning: &Planning, files: &[Arc<Add>]) -> Result<u64> {
     let table = Table::new(&planning.session.resources, &planning.table()?.definition.layout)?;
     let uncounted = files.iter().filter(|add| add.live_rows().is_none());
-    let counted = side_by_side(uncounted, table.io_threads(), |add| Ok(DataFile::open(&table, add, Prefetch::Footer)?.rows() - add.deleted_rows()))?;
+    let counted = side_by_side(uncounted, table.io_threads(), |add| {
+        Ok(DataFile::open(&table, add, Prefetch::Footer)?.rows() - add.deleted_rows())
+    })?;
     Ok(files.iter().filter_map(|add| add.live_rows()).chain(counted).sum())
 }
 
@@ -50,12 +52,17 @@ impl Merge {
                     _ if when == When::NotMatched => "insert",
                     _ => "update",
                 };
-                clause.condition.as_ref().map_or(json!({"actionType": action}), |condition| json!({"predicate": condition.text, "actionType": action}))
+                clause.condition.as_ref().map_or(
+                    json!({"actionType": action}),
+                    |condition| json!({"predicate": condition.text, "actionType": action}),
+                )
             });
             json!(clauses.collect::<Vec<_>>()).to_string()
         };
         let Some((_, on)) = &self.source else {
-            let predicate = json!(self.clauses[0].condition.iter().map(|condition| &condition.text).collect::<Vec<_>>()).to_string();
+            let predicate =
+                json!(self.clauses[0].condition.iter().map(|condition| &condition.text).collect::<Vec<_>>())
+                    .to_string();
             let kind = if self.name() == "DELETE" { JobKind::Delete } else { JobKind::Update };
             return Operation::new(kind, self.name(), [("predicate", predicate)]);
         };
@@ -81,21 +88,31 @@ impl Job for Merge {
     fn plan(&self, planning: &mut Planning) -> Result<Plan> {
         let (snapshot, planner) = (planning.table()?, &planning.planner);
         let (table, control) = (&snapshot.definition, &planning.session.resources.control);
-        let mut plan = Plan { output: table.output(&planning.session.settings, planning.stem)?, operation: self.operation(), ..Plan::default() };
+        let mut plan = Plan {
+            output: table.output(&planning.session.settings, planning.stem)?,
+            operation: self.operation(),
+            ..Plan::default()
+        };
         let mut target = Provider::of_table(planner, &snapshot).with_addresses();
-        let mut source = self.source.as_ref().map(|(relation, _)| Source::plan(planner, relation, &self.alias)).transpose()?;
+        let mut source =
+            self.source.as_ref().map(|(relation, _)| Source::plan(planner, relation, &self.alias)).transpose()?;
         let clauses = Clauses::resolve(planner, self, table, &target, source.as_ref())?;
         source.as_mut().map(|source| source.read(planner)).transpose()?;
 
         let (mut selection, keys) = prune::select(planner, self, &clauses, &target, source.as_ref())?;
-        plan.reads = ReadSet { filter: Some(selection.filter.clone()), files: selection.files.iter().map(|add| add.path.clone()).collect() };
+        plan.reads = ReadSet {
+            filter: Some(selection.filter.clone()),
+            files: selection.files.iter().map(|add| add.path.clone()).collect(),
+        };
         plan.counts.target = coverage(&selection.files, &snapshot.files);
         if self.name() == "DELETE" {
-            let (partly, wholly): (Vec<_>, Vec<_>) = selection.files.iter().cloned().partition(|add| stats::may_pass(&selection.failing, add, &table.shape));
+            let (partly, wholly): (Vec<_>, Vec<_>) =
+                selection.files.iter().cloned().partition(|add| stats::may_pass(&selection.failing, add, &table.shape));
             // Once a commit has change files, readers of the feed take no notice of its removes.
             if partly.is_empty() || !plan.output.change_feed {
                 plan.counts.deleted = count_rows(planning, &wholly)?;
-                (plan.counts.target.files, plan.counts.target.bytes) = (partly.len() as u64, partly.iter().map(|add| add.size).sum());
+                (plan.counts.target.files, plan.counts.target.bytes) =
+                    (partly.len() as u64, partly.iter().map(|add| add.size).sum());
                 (selection.files, plan.dropped) = (partly, wholly);
             }
         }

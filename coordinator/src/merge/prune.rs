@@ -29,13 +29,25 @@ fn key(term: &Expr, translator: &Translator, target: &str, source: &str) -> Opti
     let Expr::BinaryExpr(binary) = term else { return None };
     let is_null_safe = binary.op == Operator::IsNotDistinctFrom;
     let sides = [(&binary.left, &binary.right), (&binary.right, &binary.left)];
-    let is_key = |ours: &Expr, theirs: &Expr| reads_only(ours, target) && reads_only(theirs, source) && ours.any_column_refs() && theirs.any_column_refs();
-    let (ours, theirs) = sides.into_iter().find(|(ours, theirs)| is_key(ours, theirs) && !term.is_volatile() && (is_null_safe || binary.op == Operator::Eq))?;
-    let name = translator.column(ours).map_or_else(|| ours.human_display().to_string(), |(path, _)| translator.shape.logical_name(&path));
+    let is_key = |ours: &Expr, theirs: &Expr| {
+        reads_only(ours, target) && reads_only(theirs, source) && ours.any_column_refs() && theirs.any_column_refs()
+    };
+    let (ours, theirs) = sides.into_iter().find(|(ours, theirs)| {
+        is_key(ours, theirs) && !term.is_volatile() && (is_null_safe || binary.op == Operator::Eq)
+    })?;
+    let name = translator
+        .column(ours)
+        .map_or_else(|| ours.human_display().to_string(), |(path, _)| translator.shape.logical_name(&path));
     Some(Key { name, target: *ours.clone(), source: *theirs.clone(), is_null_safe })
 }
 
-pub fn select(planner: &Planner, merge: &Merge, clauses: &Clauses, target: &Provider, source: Option<&Source>) -> Result<(Selection, Vec<Key>)> {
+pub fn select(
+    planner: &Planner,
+    merge: &Merge,
+    clauses: &Clauses,
+    target: &Provider,
+    source: Option<&Source>,
+) -> Result<(Selection, Vec<Key>)> {
     let (state, shape) = (&planner.engine.state, &target.shape);
     let selection = |predicate: &Expr| Selection::new(state, shape, &target.files, predicate);
     let unmatched = clauses.of(When::NotMatchedBySource).map(|(_, clause)| clause.condition.clone());
@@ -43,15 +55,21 @@ pub fn select(planner: &Planner, merge: &Merge, clauses: &Clauses, target: &Prov
     let Some((source, on)) = source.zip(clauses.on.clone()) else { return Ok((unmatched, Vec::new())) };
 
     let on = planner.simplified(on, &clauses.schema)?;
-    let (own, shared): (Vec<&Expr>, Vec<&Expr>) = split_conjunction(&on).into_iter().partition(|term| reads_only(term, &merge.alias));
+    let (own, shared): (Vec<&Expr>, Vec<&Expr>) =
+        split_conjunction(&on).into_iter().partition(|term| reads_only(term, &merge.alias));
     let translator = Translator { shape, alias: Some(&merge.alias) };
-    let keys: Vec<Key> = shared.into_iter().filter_map(|term| key(term, &translator, &merge.alias, &source.alias)).collect();
+    let keys: Vec<Key> =
+        shared.into_iter().filter_map(|term| key(term, &translator, &merge.alias, &source.alias)).collect();
     let among = |key: &Key| {
         let value = state.create_physical_expr(key.source.clone(), source.schema())?;
         let arrays = source.batches.iter().map(|batch| value.evaluate(batch)?.into_array(batch.num_rows()));
         Ok(translator.among(&key.target, &arrays.collect::<Result<Vec<_>, _>>()?, key.is_null_safe))
     };
-    let by_keys = if source.rows() == 0 { Filter::NOTHING } else { Filter::All(keys.par_iter().map(among).collect::<Result<_>>()?) };
+    let by_keys = if source.rows() == 0 {
+        Filter::NOTHING
+    } else {
+        Filter::All(keys.par_iter().map(among).collect::<Result<_>>()?)
+    };
     let mut matched = selection(&conjunction(own.into_iter().cloned()).unwrap_or(lit(true)))?.passing(&by_keys, shape);
     matched.filter = Filter::All(vec![matched.filter, by_keys]);
     if merge.has(When::NotMatchedBySource) {

@@ -29,11 +29,21 @@ impl Source {
             fail!(Request, "the source and the target are both called `{alias}`; give one an alias");
         }
         let columns = query.schema().iter().map(|column| Expr::Column(Column::from(column))).collect::<Vec<_>>();
-        let query = LogicalPlanBuilder::from(query).project(columns.into_iter().chain([lit(true).alias(PRESENT_COLUMN)]))?;
+        let query =
+            LogicalPlanBuilder::from(query).project(columns.into_iter().chain([lit(true).alias(PRESENT_COLUMN)]))?;
         // Types are final only once DataFusion has reconciled them.
         let state = &planner.engine.state;
-        let query = state.analyzer().execute_and_check(query.alias(TableReference::bare(alias.as_str()))?.build()?, state.config_options(), |_, _| {})?;
-        Ok(Self { alias, query, batches: Vec::new(), memory: MemoryConsumer::new("the source of the MERGE").register(&state.runtime_env().memory_pool) })
+        let query = state.analyzer().execute_and_check(
+            query.alias(TableReference::bare(alias.as_str()))?.build()?,
+            state.config_options(),
+            |_, _| {},
+        )?;
+        Ok(Self {
+            alias,
+            query,
+            batches: Vec::new(),
+            memory: MemoryConsumer::new("the source of the MERGE").register(&state.runtime_env().memory_pool),
+        })
     }
 
     pub fn schema(&self) -> &DFSchemaRef {
@@ -65,10 +75,17 @@ impl Source {
         let schema = Arc::new(arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()));
         let conformed = |batch: &RecordBatch| {
             let columns = batch.columns().iter().zip(schema.fields());
-            let columns = columns.map(|(array, field)| dredge_common::schema::conform(array, field.data_type(), dredge_common::schema::Matching::Position));
+            let columns = columns.map(|(array, field)| {
+                dredge_common::schema::conform(array, field.data_type(), dredge_common::schema::Matching::Position)
+            });
             Ok::<_, Error>(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
         };
-        let table = MemTable::try_new(schema.clone(), vec![self.batches.iter().map(conformed).collect::<Result<_>>()?])?;
-        Ok(LogicalPlanBuilder::scan(TableReference::bare(self.alias.as_str()), provider_as_source(Arc::new(table)), None)?)
+        let table =
+            MemTable::try_new(schema.clone(), vec![self.batches.iter().map(conformed).collect::<Result<_>>()?])?;
+        Ok(LogicalPlanBuilder::scan(
+            TableReference::bare(self.alias.as_str()),
+            provider_as_source(Arc::new(table)),
+            None,
+        )?)
     }
 }

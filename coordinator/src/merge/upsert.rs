@@ -35,7 +35,10 @@ impl Upsert {
             Some("parquet" | "pq") => "parquet",
             Some("csv" | "tsv") => "csv",
             Some("json" | "jsonl" | "ndjson") => "json",
-            _ => fail!(Request, "cannot tell the format of {name}: a source is a Delta table, or files that end in .parquet, .csv or .json"),
+            _ => fail!(
+                Request,
+                "cannot tell the format of {name}: a source is a Delta table, or files that end in .parquet, .csv or .json"
+            ),
         };
         Ok(format!("{format}.{}", quote(address)))
     }
@@ -49,22 +52,30 @@ impl Upsert {
         if keys.is_empty() || sequence.len() > 1 {
             fail!(Request, "--on takes one or more columns, and --sequence-by one");
         }
-        let is_deletion = self.delete_when.as_ref().map_or("false".into(), |condition| format!("(\n{condition}\n) IS TRUE"));
+        let is_deletion =
+            self.delete_when.as_ref().map_or("false".into(), |condition| format!("(\n{condition}\n) IS TRUE"));
         let mut source = format!("SELECT *, {is_deletion} AS __dredge_delete FROM {}", self.relation(session)?);
         let mut is_newer = "true".to_string();
         if let Some(sequence) = sequence.first() {
-            let order = format!("PARTITION BY {} ORDER BY {sequence} DESC NULLS LAST, __dredge_delete DESC", keys.join(", "));
-            source = format!("SELECT * FROM (SELECT *, row_number() OVER ({order}) AS __dredge_rank FROM ({source})) WHERE __dredge_rank = 1");
+            let order =
+                format!("PARTITION BY {} ORDER BY {sequence} DESC NULLS LAST, __dredge_delete DESC", keys.join(", "));
+            source = format!(
+                "SELECT * FROM (SELECT *, row_number() OVER ({order}) AS __dredge_rank FROM ({source})) WHERE __dredge_rank = 1"
+            );
             // A table that keeps the sequence also ignores an event older than its row.
             if table.shape.resolve(&parse_column_list(sequence)?[0]).is_ok() {
                 is_newer = format!("(t.{sequence} IS NULL OR s.{sequence} >= t.{sequence})");
             }
         }
         let on: Vec<String> = keys.iter().map(|key| format!("t.{key} <=> s.{key}")).collect();
-        let mut sql = format!("MERGE INTO delta.{} t\nUSING ({source}) s\nON {}\n", quote(&root.to_string()), on.join(" AND "));
+        let mut sql =
+            format!("MERGE INTO delta.{} t\nUSING ({source}) s\nON {}\n", quote(&root.to_string()), on.join(" AND "));
         if self.delete_when.is_some() {
             sql += &format!("WHEN MATCHED AND s.__dredge_delete AND {is_newer} THEN DELETE\n");
         }
-        Ok(sql + &format!("WHEN MATCHED AND {is_newer} THEN UPDATE SET *\nWHEN NOT MATCHED AND NOT s.__dredge_delete THEN INSERT *"))
+        Ok(sql
+            + &format!(
+                "WHEN MATCHED AND {is_newer} THEN UPDATE SET *\nWHEN NOT MATCHED AND NOT s.__dredge_delete THEN INSERT *"
+            ))
     }
 }

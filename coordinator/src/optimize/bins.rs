@@ -30,7 +30,8 @@ pub fn candidates(files: &[Arc<Add>], target: u64) -> Vec<Arc<Add>> {
     let is_small = |add: &Add| add.size < if is_made(add) { target / 2 } else { target - target / 8 };
     let small: Vec<Arc<Add>> = files.iter().filter(|add| is_small(add) || is_riddled(add)).cloned().collect();
     let tags: BTreeSet<&str> = files.iter().filter_map(|add| add.tag(compact::TAG)).collect();
-    let is_as_left = |tag: &&str| *tag == leftovers_tag(target, small.iter().filter(|add| add.tag(compact::TAG) != Some(tag)));
+    let is_as_left =
+        |tag: &&str| *tag == leftovers_tag(target, small.iter().filter(|add| add.tag(compact::TAG) != Some(tag)));
     if tags.iter().any(is_as_left) && !small.iter().any(|add| is_riddled(add)) { Vec::new() } else { small }
 }
 
@@ -46,7 +47,8 @@ pub fn pack(files: &[Arc<Add>], target: u64, weigh: &dyn Fn(&Add) -> u64) -> Vec
             None => bins.push((weight, vec![add.clone()])),
         }
     }
-    let (useful, idle): (Vec<_>, Vec<_>) = bins.into_iter().map(|(_, members)| members).partition(|members| members.len() > 1 || is_riddled(&members[0]));
+    let (useful, idle): (Vec<_>, Vec<_>) =
+        bins.into_iter().map(|(_, members)| members).partition(|members| members.len() > 1 || is_riddled(&members[0]));
     let tag = leftovers_tag(target, idle.iter().flatten());
     useful.into_iter().map(|files| Task::Compact { files, tag: tag.clone() }).collect()
 }
@@ -56,7 +58,12 @@ mod tests {
     use super::*;
 
     fn file(path: &str, size: u64, tag: Option<&str>) -> Arc<Add> {
-        Arc::new(Add { path: path.into(), size, tags: Some([(compact::TAG.into(), tag.map(String::from))].into()), ..Add::default() })
+        Arc::new(Add {
+            path: path.into(),
+            size,
+            tags: Some([(compact::TAG.into(), tag.map(String::from))].into()),
+            ..Add::default()
+        })
     }
 
     #[test]

@@ -19,7 +19,9 @@ pub fn candidates(files: &[Arc<Add>], keys: &[ColumnPath], target: u64, is_full:
     let mut chosen = Vec::new();
     let mut cubes: BTreeMap<&str, Vec<Arc<Add>>> = BTreeMap::new();
     for add in files {
-        match add.tag(CUBE_TAG).filter(|_| add.tag(BY_TAG) == Some(&by) && !is_full && !is_riddled(add) && add.size <= target.saturating_mul(4)) {
+        match add.tag(CUBE_TAG).filter(|_| {
+            add.tag(BY_TAG) == Some(&by) && !is_full && !is_riddled(add) && add.size <= target.saturating_mul(4)
+        }) {
             Some(cube) => cubes.entry(cube).or_default().push(add.clone()),
             None => chosen.push(add.clone()),
         }
@@ -35,7 +37,13 @@ pub fn candidates(files: &[Arc<Add>], keys: &[ColumnPath], target: u64, is_full:
 }
 
 /// Groups of nearly equal size, each within `limit` unless one file is larger.
-pub fn group(files: &[Arc<Add>], keys: &[ColumnPath], target: u64, limit: u64, weigh: &dyn Fn(&Add) -> u64) -> Vec<Task> {
+pub fn group(
+    files: &[Arc<Add>],
+    keys: &[ColumnPath],
+    target: u64,
+    limit: u64,
+    weigh: &dyn Fn(&Add) -> u64,
+) -> Vec<Task> {
     let share = bytes(files).div_ceil(bytes(files).div_ceil(limit.max(1)).max(1)).max(1);
     let mut before = 0;
     let mut groups: BTreeMap<u64, Vec<Arc<Add>>> = BTreeMap::new();

@@ -29,7 +29,8 @@ pub fn cube_bytes(resources: &Resources) -> u64 {
 
 /// What the live rows of a file will weigh, if they shrink by `shrinkage` when encoded.
 fn expected_bytes(add: &Add, shrinkage: f64) -> u64 {
-    let live = add.stored_rows().filter(|rows| *rows > 0).map_or(1.0, |rows| 1.0 - add.deleted_rows() as f64 / rows as f64);
+    let live =
+        add.stored_rows().filter(|rows| *rows > 0).map_or(1.0, |rows| 1.0 - add.deleted_rows() as f64 / rows as f64);
     (add.size as f64 * live * shrinkage) as u64
 }
 
@@ -37,7 +38,11 @@ impl Optimize {
     fn keys(&self, table: &Definition) -> Result<Vec<ColumnPath>> {
         if !table.clustering.is_empty() {
             if !self.zorder_by.is_empty() {
-                fail!(Request, "{} has CLUSTER BY, so OPTIMIZE clusters it by those columns; leave out ZORDER BY", table.layout.root);
+                fail!(
+                    Request,
+                    "{} has CLUSTER BY, so OPTIMIZE clusters it by those columns; leave out ZORDER BY",
+                    table.layout.root
+                );
             }
             return Ok(table.clustering.clone());
         } else if self.is_full && self.zorder_by.is_empty() {
@@ -46,8 +51,12 @@ impl Optimize {
         let mut keys = Vec::new();
         for names in &self.zorder_by {
             let ((path, field), name) = (table.shape.resolve(names)?, names.join("."));
-            if table.shape.follow(&path).is_some_and(|(column, _)| table.shape.columns[column].role == Role::Partition) {
-                fail!(Request, "`{name}` is a partition column, which has one value in each file; Z-order by other columns");
+            if table.shape.follow(&path).is_some_and(|(column, _)| table.shape.columns[column].role == Role::Partition)
+            {
+                fail!(
+                    Request,
+                    "`{name}` is a partition column, which has one value in each file; Z-order by other columns"
+                );
             } else if field.kind.contains(&|kind| matches!(kind, Type::Map { .. } | Type::Variant | Type::Void)) {
                 fail!(Request, "cannot Z-order by `{name}`: values of type {} have no order", field.kind);
             } else if !keys.contains(&path) {
@@ -64,11 +73,23 @@ impl Optimize {
         let mut files = snapshot.files.clone();
         if let Some(predicate) = &self.predicate {
             planner.learn_spellings(&shape.schema);
-            let schema = DFSchema::try_from_qualified_schema(datafusion::common::TableReference::bare(self.table.default_alias()), &Provider::of_table(planner, &snapshot).schema())?;
-            let selection = Selection::new(&planner.engine.state, shape, &files, &planner.simplified(planner.expr(&predicate.expr, &schema)?, &schema)?)?;
+            let schema = DFSchema::try_from_qualified_schema(
+                datafusion::common::TableReference::bare(self.table.default_alias()),
+                &Provider::of_table(planner, &snapshot).schema(),
+            )?;
+            let selection = Selection::new(
+                &planner.engine.state,
+                shape,
+                &files,
+                &planner.simplified(planner.expr(&predicate.expr, &schema)?, &schema)?,
+            )?;
             if !selection.is_by_partition {
                 let columns = &snapshot.definition.metadata.partition_columns;
-                fail!(Request, "OPTIMIZE … WHERE may use only partition columns, and the table has [{}]", columns.join(", "));
+                fail!(
+                    Request,
+                    "OPTIMIZE … WHERE may use only partition columns, and the table has [{}]",
+                    columns.join(", ")
+                );
             }
             files = selection.files;
         }
@@ -96,11 +117,18 @@ impl Job for Optimize {
         output.stats_columns.extend(keys.iter().cloned());
         let size = output.target_size;
         let mut partitions = self.partitions(planning)?;
-        let is_recoded = |add: &Add| !keys.is_empty() || !compact::is_good_size(add.stored_rows().unwrap_or(0), add.size);
+        let is_recoded =
+            |add: &Add| !keys.is_empty() || !compact::is_good_size(add.stored_rows().unwrap_or(0), add.size);
         for files in &mut partitions {
             // The protocol leaves the files of another clustering implementation to it.
-            files.retain(|add| add.clustering_provider.as_deref().is_none_or(|provider| provider == CLUSTERING_PROVIDER));
-            *files = if keys.is_empty() { bins::candidates(files, size) } else { cubes::candidates(files, &keys, size, self.is_full) };
+            files.retain(|add| {
+                add.clustering_provider.as_deref().is_none_or(|provider| provider == CLUSTERING_PROVIDER)
+            });
+            *files = if keys.is_empty() {
+                bins::candidates(files, size)
+            } else {
+                cubes::candidates(files, &keys, size, self.is_full)
+            };
         }
         // Only a partition that may need several files needs an estimate.
         let large = partitions.iter().filter(|files| files.iter().map(|add| add.size).sum::<u64>() > size);
@@ -115,16 +143,26 @@ impl Job for Optimize {
         let tasks: Vec<Task> = tasks.collect();
 
         let read: Vec<Arc<Add>> = tasks.iter().flat_map(Task::replaces).cloned().collect();
-        let names = |used: bool| json!(keys.iter().filter(|_| used).map(|path| table.shape.logical_name(path)).collect::<Vec<_>>()).to_string();
+        let names = |used: bool| {
+            json!(keys.iter().filter(|_| used).map(|path| table.shape.logical_name(path)).collect::<Vec<_>>())
+                .to_string()
+        };
         let parameters = [
-            ("predicate", json!(self.predicate.iter().map(|predicate| &predicate.text).collect::<Vec<_>>()).to_string()),
+            (
+                "predicate",
+                json!(self.predicate.iter().map(|predicate| &predicate.text).collect::<Vec<_>>()).to_string(),
+            ),
             ("zOrderBy", names(table.clustering.is_empty())),
             ("clusterBy", names(!table.clustering.is_empty())),
             ("auto", "false".into()),
         ];
         Ok(Plan {
             operation: Operation::new(JobKind::Optimize, "OPTIMIZE", parameters),
-            counts: Counts { target: coverage(&read, &snapshot.files), bytes_read: target.finish().bytes_read, ..Counts::default() },
+            counts: Counts {
+                target: coverage(&read, &snapshot.files),
+                bytes_read: target.finish().bytes_read,
+                ..Counts::default()
+            },
             output,
             tasks,
             ..Plan::default()

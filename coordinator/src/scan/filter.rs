@@ -17,7 +17,8 @@ pub struct Truths {
 }
 
 impl Truths {
-    const UNKNOWN: Self = Self { is_true: Filter::EVERYTHING, is_false: Filter::EVERYTHING, is_null: Filter::EVERYTHING };
+    const UNKNOWN: Self =
+        Self { is_true: Filter::EVERYTHING, is_false: Filter::EVERYTHING, is_null: Filter::EVERYTHING };
 
     fn not(self) -> Self {
         Self { is_true: self.is_false, is_false: self.is_true, is_null: self.is_null }
@@ -39,7 +40,11 @@ impl Truths {
 
     /// The same, with null counted as false.
     fn two_valued(self) -> Self {
-        Self { is_true: self.is_true, is_false: Filter::Any(vec![self.is_false, self.is_null]), is_null: Filter::NOTHING }
+        Self {
+            is_true: self.is_true,
+            is_false: Filter::Any(vec![self.is_false, self.is_null]),
+            is_null: Filter::NOTHING,
+        }
     }
 
     pub fn is_not_true(self) -> Filter {
@@ -70,7 +75,9 @@ fn is_finite(value: &Value) -> bool {
 fn is_comparable(a: &DataType, b: &DataType) -> bool {
     match (a, b) {
         (DataType::Decimal128(_, a), DataType::Decimal128(_, b)) => a == b,
-        (DataType::Timestamp(a, a_zone), DataType::Timestamp(b, b_zone)) => a == b && a_zone.is_some() == b_zone.is_some(),
+        (DataType::Timestamp(a, a_zone), DataType::Timestamp(b, b_zone)) => {
+            a == b && a_zone.is_some() == b_zone.is_some()
+        }
         (DataType::Float32, DataType::Float64) => true,
         _ => a == b || (a.is_signed_integer() && b.is_signed_integer()) || (a.is_string() && b.is_string()),
     }
@@ -85,7 +92,11 @@ pub struct Translator<'a> {
 impl Translator<'_> {
     fn names(&self, expr: &Expr) -> Option<Vec<String>> {
         match expr {
-            Expr::Column(column) if self.alias.is_none_or(|alias| column.relation.as_ref().is_some_and(|table| table.table() == alias)) => {
+            Expr::Column(column)
+                if self
+                    .alias
+                    .is_none_or(|alias| column.relation.as_ref().is_some_and(|table| table.table() == alias)) =>
+            {
                 Some(vec![column.name.clone()])
             }
             Expr::ScalarFunction(call) if call.name() == "get_field" => {
@@ -103,7 +114,8 @@ impl Translator<'_> {
             return is_comparable(&kind, cast.field.data_type()).then(|| (path, cast.field.data_type().clone()));
         }
         let (path, field) = self.shape.resolve(&self.names(expr)?).ok()?;
-        (!field.kind.is_nested() && field.kind != Type::Void).then(|| (path, field.kind.to_arrow(Naming::Logical("UTC"))))
+        (!field.kind.is_nested() && field.kind != Type::Void)
+            .then(|| (path, field.kind.to_arrow(Naming::Logical("UTC"))))
     }
 
     /// The rows whose `column` is one of the values in `arrays`.
@@ -112,14 +124,16 @@ impl Translator<'_> {
         let mut values = Vec::new();
         for array in arrays {
             for row in (0..array.len()).filter(|row| array.is_valid(*row)) {
-                match value::at(array, row).filter(|value| is_finite(value) && is_comparable(array.data_type(), &kind)) {
+                match value::at(array, row).filter(|value| is_finite(value) && is_comparable(array.data_type(), &kind))
+                {
                     Some(value) if values.last() == Some(&value) => {}
                     Some(value) => values.push(value),
                     None => return Filter::EVERYTHING,
                 }
             }
         }
-        let nulls = (with_nulls && arrays.iter().any(|array| array.logical_null_count() > 0)).then(|| Filter::Null(path.clone()));
+        let nulls = (with_nulls && arrays.iter().any(|array| array.logical_null_count() > 0))
+            .then(|| Filter::Null(path.clone()));
         Filter::Any([Filter::Within(path, Filter::ranges_around(values))].into_iter().chain(nulls).collect())
     }
 
@@ -130,9 +144,11 @@ impl Translator<'_> {
     fn try_truths(&self, predicate: &Expr) -> Option<Truths> {
         let only = |holds: bool| if holds { Filter::EVERYTHING } else { Filter::NOTHING };
         Some(match predicate {
-            Expr::Literal(ScalarValue::Boolean(truth), _) => {
-                Truths { is_true: only(*truth == Some(true)), is_false: only(*truth == Some(false)), is_null: only(truth.is_none()) }
-            }
+            Expr::Literal(ScalarValue::Boolean(truth), _) => Truths {
+                is_true: only(*truth == Some(true)),
+                is_false: only(*truth == Some(false)),
+                is_null: only(truth.is_none()),
+            },
             Expr::Alias(alias) => self.truths(&alias.expr),
             Expr::Not(inner) => self.truths(inner).not(),
             Expr::IsTrue(inner) => self.truths(inner).two_valued(),
@@ -140,21 +156,34 @@ impl Translator<'_> {
             Expr::IsNotNull(inner) => self.truths(&Expr::IsNull(inner.clone())).not(),
             Expr::IsNull(inner) => {
                 let (path, _) = self.column(inner)?;
-                Truths { is_true: Filter::Null(path.clone()), is_false: Filter::Between(path, Unbounded, Unbounded), is_null: Filter::NOTHING }
+                Truths {
+                    is_true: Filter::Null(path.clone()),
+                    is_false: Filter::Between(path, Unbounded, Unbounded),
+                    is_null: Filter::NOTHING,
+                }
             }
             Expr::InList(list) => {
-                let any = Truths::any(list.list.iter().map(|item| self.comparison(&list.expr, Operator::Eq, item).unwrap_or(Truths::UNKNOWN)));
+                let any = Truths::any(
+                    list.list
+                        .iter()
+                        .map(|item| self.comparison(&list.expr, Operator::Eq, item).unwrap_or(Truths::UNKNOWN)),
+                );
                 if list.negated { any.not() } else { any }
             }
             Expr::Like(like) if !like.negated && !like.case_insensitive && like.escape_char.is_none() => {
                 let prefix = like.pattern.as_literal()?.try_as_str()??.split(['%', '_', '\\']).next()?;
                 let (low, high) = (Value::Text(prefix.into()), Value::Text(format!("{prefix}{}", char::MAX)));
-                Truths { is_true: Filter::Between(self.column(&like.expr)?.0, Included(low), Included(high)), ..Truths::UNKNOWN }
+                Truths {
+                    is_true: Filter::Between(self.column(&like.expr)?.0, Included(low), Included(high)),
+                    ..Truths::UNKNOWN
+                }
             }
             Expr::BinaryExpr(binary) => match binary.op {
                 Operator::And => Truths::all([self.truths(&binary.left), self.truths(&binary.right)]),
                 Operator::Or => Truths::any([self.truths(&binary.left), self.truths(&binary.right)]),
-                op => self.comparison(&binary.left, op, &binary.right).or_else(|| self.comparison(&binary.right, op.swap()?, &binary.left))?,
+                op => self
+                    .comparison(&binary.left, op, &binary.right)
+                    .or_else(|| self.comparison(&binary.right, op.swap()?, &binary.left))?,
             },
             column => self.comparison(column, Operator::Eq, &datafusion::logical_expr::lit(true))?,
         })

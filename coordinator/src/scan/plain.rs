@@ -27,7 +27,8 @@ fn fits(path: &str, pattern: &str) -> bool {
     match pattern.split_once('*') {
         None => path == pattern || path.strip_prefix(pattern).is_some_and(|rest| rest.starts_with('/')),
         Some((before, after)) => path.strip_prefix(before).is_some_and(|rest| {
-            (0..=rest.find('/').unwrap_or(rest.len())).any(|skipped| rest.get(skipped..).is_some_and(|rest| fits(rest, after)))
+            (0..=rest.find('/').unwrap_or(rest.len()))
+                .any(|skipped| rest.get(skipped..).is_some_and(|rest| fits(rest, after)))
         }),
     }
 }
@@ -61,10 +62,15 @@ impl PlainFiles {
                 (pattern, folder) = (format!("{name}/{pattern}"), parent);
             }
             let mut entries = folder.list("")?;
-            if entries.iter().any(|entry| entry.name.starts_with("_delta_log/")) && format == Format::Parquet && pattern.is_empty() {
+            if entries.iter().any(|entry| entry.name.starts_with("_delta_log/"))
+                && format == Format::Parquet
+                && pattern.is_empty()
+            {
                 fail!(Request, "{location} is a Delta table, and its files include removed rows; read it as delta.`…`");
             }
-            entries.retain(|entry| !is_hidden(&entry.name) && (pattern.is_empty() || fits(&entry.name, pattern.trim_end_matches('/'))));
+            entries.retain(|entry| {
+                !is_hidden(&entry.name) && (pattern.is_empty() || fits(&entry.name, pattern.trim_end_matches('/')))
+            });
             entries
         };
         if entries.is_empty() {
@@ -75,7 +81,13 @@ impl PlainFiles {
 
     /// Changes whenever a file does.
     pub fn digest(&self) -> String {
-        identity::digest(&self.entries.iter().map(|entry| format!("{} {} {}\n", entry.name, entry.size, entry.modified)).collect::<String>())
+        identity::digest(
+            &self
+                .entries
+                .iter()
+                .map(|entry| format!("{} {} {}\n", entry.name, entry.size, entry.modified))
+                .collect::<String>(),
+        )
     }
 
     pub fn first_name(&self) -> &str {
@@ -85,7 +97,9 @@ impl PlainFiles {
     /// The columns of all the files, by name.
     fn file_columns(&self, planner: &Planner) -> Result<Vec<Field>> {
         let threads = if self.folder.is_remote() { 16 } else { planner.session.resources.threads };
-        let schemas = side_by_side(&self.entries, threads, |entry| infer::schema(&self.folder.join(&entry.name), entry.size, self.format))?;
+        let schemas = side_by_side(&self.entries, threads, |entry| {
+            infer::schema(&self.folder.join(&entry.name), entry.size, self.format)
+        })?;
         let mut fields: Vec<Field> = Vec::new();
         for (entry, schema) in self.entries.iter().zip(schemas) {
             let file = self.folder.join(&entry.name);
@@ -97,8 +111,17 @@ impl PlainFiles {
                     fields.push(field.clone());
                     continue;
                 };
-                let as_text = (self.format != Format::Parquet && !known.kind.is_nested() && !field.kind.is_nested()).then_some(Type::String);
-                let clash = || Error::new(Kind::Request, format!("column `{}` is {} in {file}, but {} in the files before it", field.name, field.kind, known.kind));
+                let as_text = (self.format != Format::Parquet && !known.kind.is_nested() && !field.kind.is_nested())
+                    .then_some(Type::String);
+                let clash = || {
+                    Error::new(
+                        Kind::Request,
+                        format!(
+                            "column `{}` is {} in {file}, but {} in the files before it",
+                            field.name, field.kind, known.kind
+                        ),
+                    )
+                };
                 known.kind = infer::wider(&known.kind, &field.kind).or(as_text).ok_or_else(clash)?;
             }
         }
@@ -109,7 +132,9 @@ impl PlainFiles {
         for field in &mut fields {
             match find(declared, &field.name).filter(|_| matches!(self.format, Format::Csv { .. })) {
                 // The text reaches the table as it is, and the table's type decides what it means.
-                Some(position) if declared[position].kind == Type::String || field.kind == Type::Timestamp => field.kind = declared[position].kind.clone(),
+                Some(position) if declared[position].kind == Type::String || field.kind == Type::Timestamp => {
+                    field.kind = declared[position].kind.clone()
+                }
                 _ if self.format != Format::Parquet => without_voids(&mut field.kind),
                 _ => {}
             }
@@ -127,16 +152,28 @@ impl PlainFiles {
                 let kind = infer::of_text(text.as_deref().unwrap_or_default());
                 match find(&fields, &name) {
                     None => fields.push(Field::new(&name, kind)),
-                    Some(known) if known >= stored => fields[known].kind = infer::wider(&fields[known].kind, &kind).unwrap_or(Type::String),
+                    Some(known) if known >= stored => {
+                        fields[known].kind = infer::wider(&fields[known].kind, &kind).unwrap_or(Type::String)
+                    }
                     Some(_) => {}
                 }
                 values.insert(name, text);
             }
-            files.push(Arc::new(Add { path: encode_path(&entry.name), size: entry.size, partition_values: values, ..Add::default() }));
+            files.push(Arc::new(Add {
+                path: encode_path(&entry.name),
+                size: entry.size,
+                partition_values: values,
+                ..Add::default()
+            }));
         }
         fields[stored..].iter_mut().for_each(|field| without_voids(&mut field.kind));
         let partition_columns = fields[stored..].iter().map(|field| field.name.clone()).collect();
-        let layout = Layout { root: self.folder.to_string(), schema: Schema(fields).to_json(), partition_columns, ..Layout::default() };
+        let layout = Layout {
+            root: self.folder.to_string(),
+            schema: Schema(fields).to_json(),
+            partition_columns,
+            ..Layout::default()
+        };
         let shape = Shape::new(&layout)?;
         Ok(Provider::new(planner, layout, shape, self.format, files))
     }

@@ -39,9 +39,23 @@ pub struct Provider {
 
 impl Provider {
     pub fn new(planner: &Planner, layout: Layout, shape: Shape, format: Format, files: Vec<Arc<Add>>) -> Self {
-        let fields = shape.schema.0.iter().map(|field| Field::new(field.name.to_lowercase(), field.kind.to_arrow(planner.naming()), true));
+        let fields = shape
+            .schema
+            .0
+            .iter()
+            .map(|field| Field::new(field.name.to_lowercase(), field.kind.to_arrow(planner.naming()), true));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-        Self { resources: planner.session.resources.clone(), layout, format, schema, shape, files, filter: Filter::EVERYTHING, slice: Slice::WHOLE, is_historic: false }
+        Self {
+            resources: planner.session.resources.clone(),
+            layout,
+            format,
+            schema,
+            shape,
+            files,
+            filter: Filter::EVERYTHING,
+            slice: Slice::WHOLE,
+            is_historic: false,
+        }
     }
 
     pub fn of_table(planner: &Planner, snapshot: &Snapshot) -> Self {
@@ -51,8 +65,11 @@ impl Provider {
 
     /// Adds the two columns that say where each row is stored.
     pub fn with_addresses(mut self) -> Self {
-        let addresses = [Field::new(FILE_COLUMN, DataType::UInt32, false), Field::new(POSITION_COLUMN, DataType::UInt64, false)];
-        self.schema = Arc::new(Schema::new(self.schema.fields().iter().cloned().chain(addresses.map(Arc::new)).collect::<Vec<_>>()));
+        let addresses =
+            [Field::new(FILE_COLUMN, DataType::UInt32, false), Field::new(POSITION_COLUMN, DataType::UInt64, false)];
+        self.schema = Arc::new(Schema::new(
+            self.schema.fields().iter().cloned().chain(addresses.map(Arc::new)).collect::<Vec<_>>(),
+        ));
         self
     }
 
@@ -62,8 +79,16 @@ impl Provider {
         let part = |(number, file): &(u32, Arc<Add>)| {
             let start = end;
             end += file.size.max(1);
-            let is_ours = if self.format == Format::Parquet { start < bytes.end && bytes.start < end } else { bytes.contains(&start) };
-            let own = bytes.start.saturating_sub(start)..if end <= bytes.end { u64::MAX } else { bytes.end.saturating_sub(start) };
+            let is_ours = if self.format == Format::Parquet {
+                start < bytes.end && bytes.start < end
+            } else {
+                bytes.contains(&start)
+            };
+            let own = bytes.start.saturating_sub(start)..if end <= bytes.end {
+                u64::MAX
+            } else {
+                bytes.end.saturating_sub(start)
+            };
             (is_ours && !bytes.is_empty()).then(|| Split { number: *number, file: file.clone(), bytes: own })
         };
         files.iter().filter_map(part).collect()
@@ -90,21 +115,37 @@ impl TableProvider for Provider {
         Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
     }
 
-    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, filters: &[Expr], _: Option<usize>) -> PlanResult<Arc<dyn ExecutionPlan>> {
-        let selection = Selection::new(state, &self.shape, &self.files, &conjunction(filters.to_vec()).unwrap_or(lit(true)))?;
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _: Option<usize>,
+    ) -> PlanResult<Arc<dyn ExecutionPlan>> {
+        let selection =
+            Selection::new(state, &self.shape, &self.files, &conjunction(filters.to_vec()).unwrap_or(lit(true)))?;
         let numbers: HashMap<*const Add, u32> = self.files.iter().map(Arc::as_ptr).zip(0..).collect();
         // Statistics have done their work, and only the row count travels on.
-        let light = |add: &Arc<Add>| Add { stats: add.stored_rows().map(|rows| format!("{{\"numRecords\":{rows}}}")), tags: None, ..Add::clone(add) };
-        let files: Vec<(u32, Arc<Add>)> = selection.files.iter().map(|add| (numbers[&Arc::as_ptr(add)], Arc::new(light(add)))).collect();
+        let light = |add: &Arc<Add>| Add {
+            stats: add.stored_rows().map(|rows| format!("{{\"numRecords\":{rows}}}")),
+            tags: None,
+            ..Add::clone(add)
+        };
+        let files: Vec<(u32, Arc<Add>)> =
+            selection.files.iter().map(|add| (numbers[&Arc::as_ptr(add)], Arc::new(light(add)))).collect();
 
         let bytes = share(&(0..files.iter().map(|(_, add)| add.size.max(1)).sum()), self.slice.index, self.slice.count);
         let worth = ((bytes.end - bytes.start) / SMALLEST_SHARE).max(files.len() as u64 / 8) as usize;
         let partitions = worth.clamp(1, state.config().target_partitions());
-        let splits: Vec<Vec<Split>> = (0..partitions).map(|index| self.splits(&files, share(&bytes, index, partitions))).collect();
+        let splits: Vec<Vec<Split>> =
+            (0..partitions).map(|index| self.splits(&files, share(&bytes, index, partitions))).collect();
 
         let projection = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         let visible = self.shape.schema.0.len();
-        let column = |&position: &usize| [ScanColumn::Table(position), ScanColumn::File, ScanColumn::Position][(position + 1).saturating_sub(visible)];
+        let column = |&position: &usize| {
+            [ScanColumn::Table(position), ScanColumn::File, ScanColumn::Position]
+                [(position + 1).saturating_sub(visible)]
+        };
         let scan = Scan {
             layout: self.layout.clone(),
             format: self.format,
@@ -114,8 +155,10 @@ impl TableProvider for Provider {
             coverage: coverage(&selection.files, &self.files),
         };
         let schema = self.schema.project(&projection)?;
-        let rows = files.iter().map(|(_, add)| add.live_rows()).sum::<Option<u64>>().unwrap_or(scan.coverage.bytes / 16) as usize;
-        let row_bytes: usize = schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(24)).sum();
+        let rows = files.iter().map(|(_, add)| add.live_rows()).sum::<Option<u64>>().unwrap_or(scan.coverage.bytes / 16)
+            as usize;
+        let row_bytes: usize =
+            schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(24)).sum();
         Ok(dredge_worker::node::scan(&self.resources, scan, &schema, &splits, rows, rows * row_bytes)?)
     }
 }

@@ -32,10 +32,23 @@ impl TableProvider for Range {
         TableType::Temporary
     }
 
-    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, _: &[Expr], _: Option<usize>) -> PlanResult<Arc<dyn ExecutionPlan>> {
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> PlanResult<Arc<dyn ExecutionPlan>> {
         let rows = share(&(0..self.rows), self.slice.index, self.slice.count);
-        let partitions = (((rows.end - rows.start) / SMALLEST_SHARE) as usize).clamp(1, state.config().target_partitions());
+        let partitions =
+            (((rows.end - rows.start) / SMALLEST_SHARE) as usize).clamp(1, state.config().target_partitions());
         let shares: Vec<_> = (0..partitions).map(|index| share(&rows, index, partitions)).collect();
-        Ok(dredge_worker::node::range(&self.resources, self.start, self.step, projection.is_none_or(|columns| !columns.is_empty()), &shares)?)
+        Ok(dredge_worker::node::range(
+            &self.resources,
+            self.start,
+            self.step,
+            projection.is_none_or(|columns| !columns.is_empty()),
+            &shares,
+        )?)
     }
 }

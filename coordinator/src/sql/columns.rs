@@ -49,10 +49,16 @@ impl Reader<'_> {
                 let start = self.parser.index();
                 // Stops before a NOT NULL, which the parser would take for an operator.
                 self.read(|parser| parser.parse_subexpr(25))?;
-                field.metadata.insert(crate::write::DEFAULT.into(), self.source.text(start..self.parser.index()).into());
+                field
+                    .metadata
+                    .insert(crate::write::DEFAULT.into(), self.source.text(start..self.parser.index()).into());
             } else if self.takes("GENERATED") {
                 if !self.takes("ALWAYS AS") || self.sees("IDENTITY") {
-                    dredge_common::fail!(Unsupported, "dredge cannot create the identity column `{}` (feature identityColumns)", field.name);
+                    dredge_common::fail!(
+                        Unsupported,
+                        "dredge cannot create the identity column `{}` (feature identityColumns)",
+                        field.name
+                    );
                 }
                 self.expect_token(Token::LParen)?;
                 field.metadata.insert(crate::write::GENERATED.into(), self.predicate()?.text.into());
@@ -67,7 +73,13 @@ impl Reader<'_> {
     fn data_type(&mut self, closed: &mut bool) -> Result<Type> {
         let unknown = self.expected("a type");
         let name = self.name().map_err(|_| unknown.clone())?.to_lowercase();
-        let mut numbers = || if self.sees_token(&Token::LParen) { self.list(|reader| reader.read(Parser::parse_literal_uint)) } else { Ok(Vec::new()) };
+        let mut numbers = || {
+            if self.sees_token(&Token::LParen) {
+                self.list(|reader| reader.read(Parser::parse_literal_uint))
+            } else {
+                Ok(Vec::new())
+            }
+        };
         match name.as_str() {
             "decimal" | "dec" | "numeric" => match numbers()?[..] {
                 [] => Type::decimal(10, 0),

@@ -1,8 +1,8 @@
 //! The grammar of Spark's queries, as switches of `sqlparser`.
 
 use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr};
-use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::dialect::{DatabricksDialect, Dialect};
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 
 #[derive(Debug)]
@@ -38,7 +38,11 @@ impl Dialect for Spark {
             return None;
         }
         let op = BinaryOperator::MyIntegerDivide;
-        Some(parser.parse_subexpr(precedence).map(|right| Expr::BinaryOp { left: Box::new(left.clone()), op, right: Box::new(right) }))
+        Some(parser.parse_subexpr(precedence).map(|right| Expr::BinaryOp {
+            left: Box::new(left.clone()),
+            op,
+            right: Box::new(right),
+        }))
     }
 
     supported!(

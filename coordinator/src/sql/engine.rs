@@ -24,13 +24,21 @@ pub struct Engine {
 /// One for the process. Expression trees recurse, so its threads get deep stacks.
 fn runtime(threads: usize) -> Result<Handle> {
     static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
-    let build = || tokio::runtime::Builder::new_multi_thread().worker_threads(threads).thread_stack_size(16 << 20).enable_all().build();
+    let build = || {
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .thread_stack_size(16 << 20)
+            .enable_all()
+            .build()
+    };
     RUNTIME.get_or_init(build).as_ref().map(|runtime| runtime.handle().clone()).map_err(Error::internal)
 }
 
 impl Engine {
     pub fn new(resources: &Arc<Resources>, settings: &Settings) -> Result<Self> {
-        let mut config = SessionConfig::new().with_target_partitions(resources.threads).with_create_default_catalog_and_schema(false);
+        let mut config = SessionConfig::new()
+            .with_target_partitions(resources.threads)
+            .with_create_default_catalog_and_schema(false);
         let options = config.options_mut();
         options.execution.time_zone = Some(settings.time_zone().into());
         options.execution.enable_ansi_mode = true;
@@ -41,8 +49,14 @@ impl Engine {
         options.optimizer.enable_join_dynamic_filter_pushdown = false;
         // The rest of the memory is for the writers.
         let pool = Arc::new(FairSpillPool::new((resources.memory / 2) as usize));
-        let environment = RuntimeEnvBuilder::new().with_memory_pool(pool).with_temp_file_path(&resources.spill_dir).with_max_temp_directory_size(u64::MAX);
-        let mut builder = SessionStateBuilder::new().with_config(config).with_runtime_env(environment.build_arc()?).with_default_features();
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(pool)
+            .with_temp_file_path(&resources.spill_dir)
+            .with_max_temp_directory_size(u64::MAX);
+        let mut builder = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(environment.build_arc()?)
+            .with_default_features();
         builder.expr_planners().get_or_insert_default().splice(..0, functions::planners());
         let mut state = builder.build();
         functions::register(&mut state)?;
@@ -61,6 +75,8 @@ impl Engine {
     /// Runs a plan as its batches are taken.
     pub fn batches(&self, plan: Arc<dyn ExecutionPlan>) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
         let (mut stream, runtime, control) = (self.stream(plan)?, self.runtime.clone(), self.resources.control.clone());
-        Ok(std::iter::from_fn(move || runtime.block_on(stream.next()).map(|batch| control.check().and_then(|()| Ok(batch?)))))
+        Ok(std::iter::from_fn(move || {
+            runtime.block_on(stream.next()).map(|batch| control.check().and_then(|()| Ok(batch?)))
+        }))
     }
 }

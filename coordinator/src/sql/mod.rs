@@ -3,8 +3,9 @@
 //! A script is cut into [`Source`]s, whose names are all folded to lower case; the spelling is looked
 //! up again, by position, for paths and for the columns of a result. Statements are parsed here,
 //! queries and expressions by `sqlparser`. Before DataFusion plans a query, `rewrite` gives it Spark's
-//! meaning where the two differ, with the help of `functions`.
+//! meaning where the two differ, with the help of `functions`; afterwards `coerce` sees to types.
 
+mod coerce;
 mod columns;
 mod dialect;
 mod engine;
@@ -17,6 +18,7 @@ mod source;
 mod spelling;
 mod statement;
 
+pub use coerce::has_subquery;
 pub use columns::{parse_column_list, parse_schema};
 pub use datafusion::sql::sqlparser::ast::{Expr, Query, TableFactor};
 pub use engine::Engine;

@@ -1,7 +1,7 @@
 //! Plans the queries and expressions of one statement, against one version of each table.
 
 use super::relations::Relations;
-use super::{Engine, Expr as SqlExpr, Query, Source, columns, functions, rewrite, spelling};
+use super::{Engine, Expr as SqlExpr, Query, Source, coerce, columns, functions, rewrite, spelling};
 use crate::log::Snapshot;
 use crate::{Outcome, Session};
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
@@ -55,7 +55,11 @@ impl<'a> Planner<'a> {
     }
 
     fn sql(&self) -> SqlToRel<'_, Self> {
-        let options = ParserOptions { parse_float_as_decimal: true, default_null_ordering: NullOrdering::NullsMin, ..ParserOptions::new() };
+        let options = ParserOptions {
+            parse_float_as_decimal: true,
+            default_null_ordering: NullOrdering::NullsMin,
+            ..ParserOptions::new()
+        };
         SqlToRel::new_with_options(self, options)
     }
 
@@ -67,7 +71,10 @@ impl<'a> Planner<'a> {
     pub(super) fn plan_from(&self, source: &Source, query: &Query) -> Result<LogicalPlan> {
         let mut query = query.clone();
         rewrite::apply(self, source, &mut query)?;
-        self.sql().sql_statement_to_plan(ast::Statement::Query(query.into())).map_err(|error| self.explained(source, error))
+        self.sql()
+            .sql_statement_to_plan(ast::Statement::Query(query.into()))
+            .and_then(coerce::plan)
+            .map_err(|error| self.explained(source, error))
     }
 
     /// `SELECT * FROM relation`, and the name that the relation goes by.
@@ -86,18 +93,27 @@ impl<'a> Planner<'a> {
     fn expr_from(&self, source: &Source, expr: &SqlExpr, schema: &DFSchema) -> Result<Expr> {
         let mut expr = expr.clone();
         rewrite::apply(self, source, &mut expr)?;
-        self.sql().sql_to_expr(expr, schema, &mut PlannerContext::new()).map_err(|error| self.explained(source, error))
+        self.sql()
+            .sql_to_expr(expr, schema, &mut PlannerContext::new())
+            .and_then(|expr| coerce::expr(expr, schema))
+            .map_err(|error| self.explained(source, error))
     }
 
     /// An expression that a table stores as text.
     pub fn stored_expr(&self, text: &str, schema: &DFSchema) -> Result<Expr> {
         let source = Source::single(text)?;
-        self.expr_from(&source, &super::parse::Reader::whole(&source, |reader| reader.read(Parser::parse_expr))?, schema)
+        self.expr_from(
+            &source,
+            &super::parse::Reader::whole(&source, |reader| reader.read(Parser::parse_expr))?,
+            schema,
+        )
     }
 
     /// With its types reconciled and its constants folded.
     pub fn simplified(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
-        let context = SimplifyContext::builder().with_schema(Arc::new(schema.clone())).with_config_options(self.engine.state.config_options().clone());
+        let context = SimplifyContext::builder()
+            .with_schema(Arc::new(schema.clone()))
+            .with_config_options(self.engine.state.config_options().clone());
         let simplifier = ExprSimplifier::new(context.build());
         Ok(simplifier.simplify(simplifier.coerce(expr, schema)?)?)
     }
@@ -105,7 +121,11 @@ impl<'a> Planner<'a> {
     /// The value of an expression that reads no column, as a `kind`.
     pub fn constant(&self, expr: Expr, kind: &DataType) -> Result<ScalarValue> {
         let expr = self.engine.state.create_physical_expr(functions::cast(expr, kind)?, &DFSchema::empty())?;
-        let row = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), vec![], &RecordBatchOptions::new().with_row_count(Some(1)))?;
+        let row = RecordBatch::try_new_with_options(
+            Arc::new(Schema::empty()),
+            vec![],
+            &RecordBatchOptions::new().with_row_count(Some(1)),
+        )?;
         Ok(ScalarValue::try_from_array(&expr.evaluate(&row)?.into_array(1)?, 0)?)
     }
 
@@ -123,18 +143,30 @@ impl<'a> Planner<'a> {
     pub fn rows(&self, query: &Query) -> Result<Outcome> {
         let logical = self.plan(query)?;
         let physical = self.engine.physical(&logical)?;
-        let fields = physical.schema().fields().iter().zip(self.names(query, &logical)).map(|(field, name)| Field::new(name, field.data_type().clone(), true)).collect::<Vec<_>>();
+        let fields = physical
+            .schema()
+            .fields()
+            .iter()
+            .zip(self.names(query, &logical))
+            .map(|(field, name)| Field::new(name, field.data_type().clone(), true))
+            .collect::<Vec<_>>();
         let schema = Arc::new(Schema::new(fields));
         let named = schema.clone();
         let renamed = move |batch: Result<RecordBatch>| {
             let (_, columns, rows) = batch?.into_parts();
-            Ok(RecordBatch::try_new_with_options(named.clone(), columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
+            Ok(RecordBatch::try_new_with_options(
+                named.clone(),
+                columns,
+                &RecordBatchOptions::new().with_row_count(Some(rows)),
+            )?)
         };
         Ok(Outcome::Rows(schema, Box::new(self.engine.batches(physical)?.map(renamed))))
     }
 
     pub fn explain(&self, query: &Query) -> Result<RecordBatch> {
-        let text = datafusion::physical_plan::displayable(&*self.engine.physical(&self.plan(query)?)?).indent(false).to_string();
+        let text = datafusion::physical_plan::displayable(&*self.engine.physical(&self.plan(query)?)?)
+            .indent(false)
+            .to_string();
         Ok(RecordBatch::try_from_iter([("plan", Arc::new(StringArray::from_iter_values(text.lines())) as ArrayRef)])?)
     }
 
@@ -150,22 +182,43 @@ impl<'a> Planner<'a> {
             DataFusionError::SchemaError(cause, _) => match &**cause {
                 SchemaError::FieldNotFound { field, valid_fields } => {
                     let mut known: Vec<&str> = Vec::new();
-                    for name in valid_fields.iter().map(|column| spellings.get(&column.name).unwrap_or(&column.name).as_str()) {
+                    for name in
+                        valid_fields.iter().map(|column| spellings.get(&column.name).unwrap_or(&column.name).as_str())
+                    {
                         if !name.starts_with("__dredge") && !known.contains(&name) {
                             known.push(name);
                         }
                     }
-                    let hint = suggestion(&field.name, known.iter().copied().filter(|name| name.to_lowercase() != field.name));
-                    source.error_about(&field.name, format!("there is no column `{}` here.{hint} The columns are: {}", field.flat_name(), known.join(", ")))
+                    let hint =
+                        suggestion(&field.name, known.iter().copied().filter(|name| name.to_lowercase() != field.name));
+                    source.error_about(
+                        &field.name,
+                        format!(
+                            "there is no column `{}` here.{hint} The columns are: {}",
+                            field.flat_name(),
+                            known.join(", ")
+                        ),
+                    )
                 }
-                SchemaError::AmbiguousReference { field } => source.error_about(&field.name, format!("the column `{}` is ambiguous; put its table's name before it", field.name)),
+                SchemaError::AmbiguousReference { field } => source.error_about(
+                    &field.name,
+                    format!("the column `{}` is ambiguous; put its table's name before it", field.name),
+                ),
                 other => Error::new(Kind::Request, other),
             },
-            DataFusionError::Plan(message) if let Some(name) = message.strip_prefix("Invalid function '").and_then(|rest| rest.split('\'').next()) => {
+            DataFusionError::Plan(message)
+                if let Some(name) =
+                    message.strip_prefix("Invalid function '").and_then(|rest| rest.split('\'').next()) =>
+            {
                 let known = [self.udf_names(), self.udaf_names(), self.udwf_names()].concat();
-                source.error_about(name, format!("there is no function `{name}`.{}", suggestion(name, known.iter().map(String::as_str))))
+                source.error_about(
+                    name,
+                    format!("there is no function `{name}`.{}", suggestion(name, known.iter().map(String::as_str))),
+                )
             }
-            DataFusionError::Execution(message) | DataFusionError::Internal(message) => Error::new(Kind::Request, message),
+            DataFusionError::Execution(message) | DataFusionError::Internal(message) => {
+                Error::new(Kind::Request, message)
+            }
             _ => error.into(),
         }
     }

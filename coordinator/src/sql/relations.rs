@@ -62,7 +62,9 @@ impl Planner<'_> {
             ("parquet", [address], None) => self.files(address, Format::Parquet)?,
             ("csv", [address], None) => self.files(address, Format::Csv { header })?,
             ("json", [address], None) => self.files(address, Format::Json)?,
-            ("parquet" | "csv" | "json", [address], Some(_)) => fail!(Request, "{address} has no versions; only a Delta table has"),
+            ("parquet" | "csv" | "json", [address], Some(_)) => {
+                fail!(Request, "{address} has no versions; only a Delta table has")
+            }
             ("delta", [address], as_of) => self.table(&TableName::Address(address.clone()), as_of)?,
             (_, _, as_of) => self.table(&TableName::Named(parts), as_of)?,
         };
@@ -72,7 +74,10 @@ impl Planner<'_> {
 
     pub fn learn_spellings(&self, schema: &Schema) {
         let spellings = &mut self.relations.borrow_mut().spellings;
-        schema.0.iter().for_each(|field| _ = spellings.entry(field.name.to_lowercase()).or_insert_with(|| field.name.clone()));
+        schema
+            .0
+            .iter()
+            .for_each(|field| _ = spellings.entry(field.name.to_lowercase()).or_insert_with(|| field.name.clone()));
     }
 
     fn source_of(&self, mut provider: Provider) -> Arc<dyn TableSource> {
@@ -100,8 +105,12 @@ impl Planner<'_> {
             Some(AsOf::Version(version)) => Some(version),
             Some(AsOf::Time(time)) => {
                 let kind = DataType::Timestamp(TimeUnit::Microsecond, Some(self.session.settings.time_zone().into()));
-                let time = self.constant(time, &kind).map_err(|error| Error::new(Kind::Request, format!("TIMESTAMP AS OF: {error}")))?;
-                let ScalarValue::TimestampMicrosecond(Some(micros), _) = time else { fail!(Request, "TIMESTAMP AS OF needs a time, not null") };
+                let time = self
+                    .constant(time, &kind)
+                    .map_err(|error| Error::new(Kind::Request, format!("TIMESTAMP AS OF: {error}")))?;
+                let ScalarValue::TimestampMicrosecond(Some(micros), _) = time else {
+                    fail!(Request, "TIMESTAMP AS OF needs a time, not null")
+                };
                 Some(version_at(&*Snapshot::required(&root, None)?, micros.div_euclid(1000))?)
             }
         };
@@ -124,7 +133,10 @@ impl Planner<'_> {
             },
             _ => Snapshot::required(root, None)?,
         };
-        relations.inputs.sources.insert(root.to_string(), Source::Table { id: snapshot.definition.metadata.id.clone(), version: snapshot.version });
+        relations.inputs.sources.insert(
+            root.to_string(),
+            Source::Table { id: snapshot.definition.metadata.id.clone(), version: snapshot.version },
+        );
         Ok(snapshot)
     }
 
@@ -134,7 +146,9 @@ impl Planner<'_> {
         let pinned = self.relations.borrow().inputs.sources.get(&key).cloned();
         let found = scan::PlainFiles::find(&location, format);
         let digest = found.as_ref().map(|files| Source::Files(files.digest()));
-        if pinned.is_some_and(|pinned| digest.as_ref().map_or_else(|error| error.kind == Kind::Request, |digest| *digest != pinned)) {
+        if pinned.is_some_and(|pinned| {
+            digest.as_ref().map_or_else(|error| error.kind == Kind::Request, |digest| *digest != pinned)
+        }) {
             fail!(Missing, "the files at {location} have changed since the job was planned");
         }
         self.relations.borrow_mut().inputs.sources.insert(key, digest.map_err(Clone::clone)?);
@@ -157,7 +171,13 @@ impl Planner<'_> {
         let rows = distance.max(0).unsigned_abs().div_ceil(step.unsigned_abs().into()) as u64;
         let mut relations = self.relations.borrow_mut();
         relations.range_rows = relations.range_rows.saturating_add(rows);
-        Ok(provider_as_source(Arc::new(scan::Range { start, step, rows, slice: relations.slice, resources: self.session.resources.clone() })))
+        Ok(provider_as_source(Arc::new(scan::Range {
+            start,
+            step,
+            rows,
+            slice: relations.slice,
+            resources: self.session.resources.clone(),
+        })))
     }
 
     pub fn range_rows(&self) -> u64 {

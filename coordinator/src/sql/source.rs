@@ -97,13 +97,21 @@ impl Source {
         let touching = self.tokens.last().filter(|last| last.span.end == span.start).map(|last| last.token.clone());
         let token = match (touching, token) {
             // A number's suffix gives its type.
-            (Some(Token::Number(number, false)), Token::Word(word)) if let Some(kind) = suffix_type(&word.value, &number) => {
+            (Some(Token::Number(number, false)), Token::Word(word))
+                if let Some(kind) = suffix_type(&word.value, &number) =>
+            {
                 let start = self.tokens.pop().map_or(span.start, |number| number.span.start);
                 let cast = format!("CAST('{number}' AS {kind})");
-                let tokens = Tokenizer::new(&Spark, &cast).tokenize().unwrap_or_default().into_iter().filter(|token| !matches!(token, Token::Whitespace(_)));
+                let tokens = Tokenizer::new(&Spark, &cast)
+                    .tokenize()
+                    .unwrap_or_default()
+                    .into_iter()
+                    .filter(|token| !matches!(token, Token::Whitespace(_)));
                 return self.tokens.extend(tokens.map(|token| TokenWithSpan::new(token, Span::new(start, span.end))));
             }
-            (Some(Token::Word(word)), Token::SingleQuotedString(raw) | Token::DoubleQuotedString(raw)) if word.value == "r" && word.quote_style.is_none() => {
+            (Some(Token::Word(word)), Token::SingleQuotedString(raw) | Token::DoubleQuotedString(raw))
+                if word.value == "r" && word.quote_style.is_none() =>
+            {
                 self.tokens.pop();
                 Token::SingleQuotedString(raw)
             }
@@ -127,18 +135,26 @@ impl Source {
     }
 
     pub fn spelled(&self, name: &Ident) -> String {
-        self.spellings.get(&name.span.start).filter(|spelled| spelled.to_lowercase() == name.value).unwrap_or(&name.value).clone()
+        self.spellings
+            .get(&name.span.start)
+            .filter(|spelled| spelled.to_lowercase() == name.value)
+            .unwrap_or(&name.value)
+            .clone()
     }
 
     /// Every name and keyword, in lower case.
     pub fn words(&self) -> impl Iterator<Item = String> {
-        self.tokens.iter().filter_map(|token| if let Token::Word(word) = &token.token { Some(word.value.clone()) } else { None })
+        self.tokens
+            .iter()
+            .filter_map(|token| if let Token::Word(word) = &token.token { Some(word.value.clone()) } else { None })
     }
 
     /// The same for any layout, comments and letter case, except in quoted names, which may be paths.
     pub fn canonical(&self) -> String {
         let word = |token: &TokenWithSpan| match &token.token {
-            Token::Word(word) if word.quote_style.is_some() => quote(self.spellings.get(&token.span.start).unwrap_or(&word.value)),
+            Token::Word(word) if word.quote_style.is_some() => {
+                quote(self.spellings.get(&token.span.start).unwrap_or(&word.value))
+            }
             Token::SingleQuotedString(text) => serde_json::Value::from(text.as_str()).to_string(),
             other => other.to_string(),
         };
@@ -148,7 +164,10 @@ impl Source {
     fn offset(&self, at: Location) -> usize {
         let Script { text, line_starts } = &*self.script;
         let start = line_starts.get((at.line as usize).saturating_sub(1)).copied().unwrap_or(text.len());
-        text[start..].char_indices().nth((at.column as usize).saturating_sub(1)).map_or(text.len(), |(offset, _)| start + offset)
+        text[start..]
+            .char_indices()
+            .nth((at.column as usize).saturating_sub(1))
+            .map_or(text.len(), |(offset, _)| start + offset)
     }
 
     /// What the user wrote for some of the tokens.
@@ -166,7 +185,8 @@ impl Source {
         let line = self.script.text.lines().nth((at.line as usize).saturating_sub(1)).unwrap_or_default();
         let before = (at.column as usize).saturating_sub(1);
         let skipped = before.saturating_sub(CONTEXT);
-        let shown: String = line.chars().skip(skipped).take(2 * CONTEXT).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let shown: String =
+            line.chars().skip(skipped).take(2 * CONTEXT).map(|c| if c.is_control() { ' ' } else { c }).collect();
         let caret = " ".repeat(before - skipped);
         Error::new(Kind::Request, format!("{message} (line {}, column {})\n  {shown}\n  {caret}^", at.line, at.column))
     }
@@ -188,7 +208,16 @@ impl Source {
             Some((message, Location::new(line.parse().ok()?, column.parse().ok()?)))
         });
         let (message, at) = placed.unwrap_or((&message, Location::empty()));
-        self.error_at(at, format!("syntax error: {}", message.replace("Expected: ", "expected ").replace("found: EOF", "found the end").replace("found: ", "found ")))
+        self.error_at(
+            at,
+            format!(
+                "syntax error: {}",
+                message
+                    .replace("Expected: ", "expected ")
+                    .replace("found: EOF", "found the end")
+                    .replace("found: ", "found ")
+            ),
+        )
     }
 }
 
@@ -200,7 +229,9 @@ fn suffix_type(suffix: &str, number: &str) -> Option<String> {
         "l" => "bigint".into(),
         "f" => "float".into(),
         "d" => "double".into(),
-        "bd" => format!("decimal({},{})", (whole.trim_start_matches('0').len() + fraction.len()).max(1), fraction.len()),
+        "bd" => {
+            format!("decimal({},{})", (whole.trim_start_matches('0').len() + fraction.len()).max(1), fraction.len())
+        }
         _ => return None,
     })
 }
@@ -212,7 +243,10 @@ mod tests {
     #[test]
     fn a_semicolon_in_a_string_a_name_or_a_comment_does_not_split() {
         let sources = split("SELECT ';', `a;b` -- ;\n;; /* ; */ SELECT 'it\\'s'").unwrap();
-        assert_eq!(sources.iter().map(Source::canonical).collect::<Vec<_>>(), ["select \";\" , `a;b`", "select \"it's\""]);
+        assert_eq!(
+            sources.iter().map(Source::canonical).collect::<Vec<_>>(),
+            ["select \";\" , `a;b`", "select \"it's\""]
+        );
     }
 
     #[test]

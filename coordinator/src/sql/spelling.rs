@@ -30,11 +30,15 @@ fn in_body<'a>(body: &'a SetExpr, names: &mut Vec<&'a Ident>) {
         SetExpr::SetOperation { left, .. } => in_body(left, names),
         SetExpr::Select(select) => {
             names.extend(select.projection.iter().filter_map(|item| match item {
-                SelectItem::ExprWithAlias { alias: name, .. } | SelectItem::UnnamedExpr(Expr::Identifier(name)) => Some(name),
+                SelectItem::ExprWithAlias { alias: name, .. } | SelectItem::UnnamedExpr(Expr::Identifier(name)) => {
+                    Some(name)
+                }
                 SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) => parts.last(),
                 _ => None,
             }));
-            let relations = select.from.iter().flat_map(|table| std::iter::once(&table.relation).chain(table.joins.iter().map(|join| &join.relation)));
+            let relations = select.from.iter().flat_map(|table| {
+                std::iter::once(&table.relation).chain(table.joins.iter().map(|join| &join.relation))
+            });
             for relation in relations {
                 match relation {
                     TableFactor::Table { alias, .. } => in_alias(alias.as_ref(), names),

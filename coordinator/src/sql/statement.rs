@@ -12,7 +12,11 @@ pub enum Statement {
     Show(Option<String>),
     DescribeHistory(TableName, Option<u64>),
     DescribeDetail(TableName),
-    CreateView { name: String, query: Box<Query>, replace: bool },
+    CreateView {
+        name: String,
+        query: Box<Query>,
+        replace: bool,
+    },
     Create(Create),
     Insert(Insert),
     /// Also UPDATE and DELETE.

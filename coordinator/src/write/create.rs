@@ -19,7 +19,9 @@ const NEEDS_MAPPING: &str = " ,;{}()\n\t=";
 
 fn check_names(schema: &Schema, is_mapped: bool) -> Result<()> {
     let structs = |kind: &Type| {
-        let repeats = |fields: &[Field]| fields.iter().enumerate().any(|(position, field)| find(fields, &field.name) != Some(position));
+        let repeats = |fields: &[Field]| {
+            fields.iter().enumerate().any(|(position, field)| find(fields, &field.name) != Some(position))
+        };
         matches!(kind, Type::Struct(fields) if repeats(fields))
     };
     for (position, field) in schema.0.iter().enumerate() {
@@ -27,7 +29,9 @@ fn check_names(schema: &Schema, is_mapped: bool) -> Result<()> {
             fail!(Request, "the column `{}` repeats a name; names must differ, whatever their letter case", field.name);
         }
     }
-    if let Some(field) = schema.all_fields().into_iter().find(|field| !is_mapped && field.name.contains(|c| NEEDS_MAPPING.contains(c))) {
+    if let Some(field) =
+        schema.all_fields().into_iter().find(|field| !is_mapped && field.name.contains(|c| NEEDS_MAPPING.contains(c)))
+    {
         fail!(
             Request,
             "the column name `{}` has one of {NEEDS_MAPPING:?}; rename it with AS, or set TBLPROPERTIES ('delta.columnMapping.mode' = 'name')",
@@ -66,7 +70,11 @@ impl Create {
                 fail!(Request, "the partition column `{name}` is not among the columns {schema}.{hint}");
             };
             if field.kind.is_nested() || field.kind == Type::Void || names.contains(&field.name) {
-                fail!(Request, "cannot partition by `{name}`: it is named twice, or its type ({}) is not a plain one", field.kind);
+                fail!(
+                    Request,
+                    "cannot partition by `{name}`: it is named twice, or its type ({}) is not a plain one",
+                    field.kind
+                );
             }
             names.push(field.name.clone());
         }
@@ -86,11 +94,17 @@ impl Create {
         }
         let inherited = |name: &str| old.and_then(|old| properties::get(old, name)).map(String::from);
         // A reader of the old versions relies on these, so a replacement keeps them.
-        let lasting = ["delta.enableInCommitTimestamps", "delta.inCommitTimestampEnablementVersion", "delta.inCommitTimestampEnablementTimestamp", "delta.columnMapping.mode"];
+        let lasting = [
+            "delta.enableInCommitTimestamps",
+            "delta.inCommitTimestampEnablementVersion",
+            "delta.inCommitTimestampEnablementTimestamp",
+            "delta.columnMapping.mode",
+        ];
         for (name, value) in lasting.into_iter().filter_map(|name| Some((name, inherited(name)?))) {
             metadata.configuration.entry(name.into()).or_insert(Some(value));
         }
-        let is_mapped = properties::get(&metadata, "delta.columnMapping.mode").is_some_and(|mode| !mode.eq_ignore_ascii_case("none"));
+        let is_mapped = properties::get(&metadata, "delta.columnMapping.mode")
+            .is_some_and(|mode| !mode.eq_ignore_ascii_case("none"));
         check_names(schema, is_mapped)?;
         if is_mapped {
             let mut last_id = inherited(properties::MAX_COLUMN_ID).and_then(|id| id.parse().ok()).unwrap_or(0);
@@ -98,11 +112,18 @@ impl Create {
             metadata.configuration.insert(properties::MAX_COLUMN_ID.into(), Some(last_id.to_string()));
         }
         if properties::is_on(&metadata, "delta.enableRowTracking") {
-            for (name, prefix) in [(properties::ROW_ID_COLUMN, "_row-id-col"), (properties::ROW_VERSION_COLUMN, "_row-commit-version-col")] {
-                metadata.configuration.insert(name.into(), inherited(name).or(Some(format!("{prefix}-{}", uuid::Uuid::new_v4()))));
+            for (name, prefix) in [
+                (properties::ROW_ID_COLUMN, "_row-id-col"),
+                (properties::ROW_VERSION_COLUMN, "_row-commit-version-col"),
+            ] {
+                metadata
+                    .configuration
+                    .insert(name.into(), inherited(name).or(Some(format!("{prefix}-{}", uuid::Uuid::new_v4()))));
             }
         }
-        let reserved = ["_change_type", "_commit_version", "_commit_timestamp"].into_iter().find(|name| find(&schema.0, name).is_some());
+        let reserved = ["_change_type", "_commit_version", "_commit_timestamp"]
+            .into_iter()
+            .find(|name| find(&schema.0, name).is_some());
         if let Some(name) = reserved.filter(|_| properties::is_on(&metadata, "delta.enableChangeDataFeed")) {
             fail!(Request, "a table with a change data feed cannot have a column named `{name}`");
         }
@@ -110,7 +131,12 @@ impl Create {
     }
 
     /// The new table, and the domains that say how it is clustered.
-    fn definition(&self, planner: &Planner, root: &Location, old: Option<&Snapshot>) -> Result<(Definition, Vec<DomainMetadata>)> {
+    fn definition(
+        &self,
+        planner: &Planner,
+        root: &Location,
+        old: Option<&Snapshot>,
+    ) -> Result<(Definition, Vec<DomainMetadata>)> {
         let (mut schema, old) = (self.schema(planner)?, old.map(|old| &old.definition));
         let mut metadata = self.metadata(&mut schema, old.map(|old| &old.metadata))?;
         let is_clustered = !self.cluster_by.is_empty();
@@ -124,16 +150,26 @@ impl Create {
             table.clustering.push(path);
         }
         let configuration = json!({"clusteringColumns": table.clustering, "domainName": CLUSTERING_DOMAIN}).to_string();
-        let domain = table.supports("clustering").then(|| DomainMetadata { domain: CLUSTERING_DOMAIN.into(), configuration, removed: false });
+        let domain = table.supports("clustering").then(|| DomainMetadata {
+            domain: CLUSTERING_DOMAIN.into(),
+            configuration,
+            removed: false,
+        });
         Ok((table, domain.into_iter().collect()))
     }
 
     fn rows(&self, planner: &Planner, table: &Definition) -> Result<Option<LogicalPlan>> {
         // The user wrote these expressions just now, so one that cannot be planned is a mistake.
         let rules = NewRows::new(planner, table).map_err(|error| Error::new(Kind::Request, error))?;
-        let Some(query) = &self.query else { return (0..table.shape.schema.0.len()).try_for_each(|position| rules.default(position).map(drop)).map(|()| None) };
+        let Some(query) = &self.query else {
+            return (0..table.shape.schema.0.len())
+                .try_for_each(|position| rules.default(position).map(drop))
+                .map(|()| None);
+        };
         let query = planner.plan(query)?;
-        let value = |(position, column)| rules.assign(position, Expr::Column(Column::from(column)), query.schema(), Matching::Position).map(Some);
+        let value = |(position, column)| {
+            rules.assign(position, Expr::Column(Column::from(column)), query.schema(), Matching::Position).map(Some)
+        };
         let values = query.schema().iter().enumerate().map(value).collect::<Result<_>>()?;
         rules.inserted(query, values).map(Some)
     }
@@ -148,11 +184,16 @@ impl Job for Create {
         let (root, old, settings) = (planning.root, planning.snapshot.clone(), &planning.session.settings);
         let mut plan = Plan { operation: Operation::new(JobKind::Write, self.operation_name(), []), ..Plan::default() };
         match (&old, self.if_exists) {
-            (Some(_), IfExists::Fail) => fail!(Request, "the table {root} already exists; use CREATE OR REPLACE TABLE or CREATE TABLE IF NOT EXISTS"),
+            (Some(_), IfExists::Fail) => fail!(
+                Request,
+                "the table {root} already exists; use CREATE OR REPLACE TABLE or CREATE TABLE IF NOT EXISTS"
+            ),
             (None, IfExists::MustReplace) => return Err(Snapshot::absent(root)),
             (None, _) if root.stat()?.is_some() => fail!(Request, "{root} is a file, and a table needs a folder"),
             (None, _) => {}
-            (Some(old), IfExists::Keep) => return Ok(Plan { output: old.definition.output(settings, planning.stem)?, ..plan }),
+            (Some(old), IfExists::Keep) => {
+                return Ok(Plan { output: old.definition.output(settings, planning.stem)?, ..plan });
+            }
             (Some(old), _) => {
                 features::check_writable(&old.definition).map_err(|error| error.within(root))?;
                 plan.counts.deleted = crate::merge::count_rows(planning, &old.files)?;
@@ -171,8 +212,13 @@ impl Job for Create {
             ("properties", json!(table.metadata.configuration).to_string()),
         ];
         Ok(Plan {
-            operation: Operation::new(JobKind::Write, self.operation_name(), parameters.into_iter().chain(self.comment.clone().map(|text| ("description", text)))),
-            protocol: Some(table.protocol).filter(|protocol| old.is_none_or(|old| old.definition.protocol != *protocol)),
+            operation: Operation::new(
+                JobKind::Write,
+                self.operation_name(),
+                parameters.into_iter().chain(self.comment.clone().map(|text| ("description", text))),
+            ),
+            protocol: Some(table.protocol)
+                .filter(|protocol| old.is_none_or(|old| old.definition.protocol != *protocol)),
             metadata: Some(table.metadata),
             domains,
             ..plan

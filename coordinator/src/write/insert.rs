@@ -21,7 +21,14 @@ fn position(table: &Definition, name: &str) -> Result<usize> {
 
 impl Insert {
     /// The table's column for each column of the query.
-    fn destinations(&self, planner: &Planner, table: &Definition, rules: &NewRows, query: &LogicalPlan, fixed: &[usize]) -> Result<Vec<usize>> {
+    fn destinations(
+        &self,
+        planner: &Planner,
+        table: &Definition,
+        rules: &NewRows,
+        query: &LogicalPlan,
+        fixed: &[usize],
+    ) -> Result<Vec<usize>> {
         let (fields, names) = (&table.shape.schema.0, planner.names(&self.query, query));
         let by_name = |names: &[String]| names.iter().map(|name| position(table, name)).collect::<Result<Vec<_>>>();
         let mut destinations = match &self.columns {
@@ -30,14 +37,23 @@ impl Insert {
             InsertColumns::All => (0..fields.len()).filter(|position| !fixed.contains(position)).collect(),
         };
         // Columns at the end that fill themselves may be left out.
-        while matches!(self.columns, InsertColumns::All) && destinations.len() > names.len() && destinations.last().is_some_and(|last| rules.fills(*last)) {
+        while matches!(self.columns, InsertColumns::All)
+            && destinations.len() > names.len()
+            && destinations.last().is_some_and(|last| rules.fills(*last))
+        {
             destinations.pop();
         }
         if destinations.len() != names.len() {
             let wanted = Schema(destinations.iter().map(|position| fields[*position].clone()).collect());
             let mut given = Schema::from_arrow(query.schema().fields())?;
             given.0.iter_mut().zip(names).for_each(|(field, name)| field.name = name);
-            fail!(Request, "{} takes {} columns, but the query has {}\n  table: {wanted}\n  query: {given}", table.layout.root, wanted.0.len(), given.0.len());
+            fail!(
+                Request,
+                "{} takes {} columns, but the query has {}\n  table: {wanted}\n  query: {given}",
+                table.layout.root,
+                wanted.0.len(),
+                given.0.len()
+            );
         }
         Ok(destinations)
     }
@@ -51,7 +67,13 @@ impl Insert {
             if !table.shape.partitioning.contains(&position) {
                 fail!(Request, "`{name}` is not a partition column of {}", table.layout.root);
             }
-            given.extend(value.as_ref().map(|value| planner.expr(value, &DFSchema::empty())).transpose()?.map(|value| (position, value)));
+            given.extend(
+                value
+                    .as_ref()
+                    .map(|value| planner.expr(value, &DFSchema::empty()))
+                    .transpose()?
+                    .map(|value| (position, value)),
+            );
         }
         let fixed: Vec<usize> = given.iter().map(|(position, _)| *position).collect();
         let sources = query.schema().iter().map(|column| Expr::Column(Column::from(column)));
@@ -77,9 +99,15 @@ impl Insert {
         for (name, value) in self.partition.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
             let column = SqlExpr::Identifier(Ident::with_quote('`', name.to_lowercase()));
             let kind = &table.shape.schema.0[position(table, name)?].kind;
-            let expr = match planner.constant(planner.expr(value, &DFSchema::empty())?, &kind.to_arrow(planner.naming()))? {
+            let expr = match planner
+                .constant(planner.expr(value, &DFSchema::empty())?, &kind.to_arrow(planner.naming()))?
+            {
                 stored if stored.is_null() || stored.try_as_str() == Some(Some("")) => SqlExpr::IsNull(column.into()),
-                _ => SqlExpr::BinaryOp { left: column.into(), op: BinaryOperator::Eq, right: crate::sql::cast_to(value.clone(), kind).into() },
+                _ => SqlExpr::BinaryOp {
+                    left: column.into(),
+                    op: BinaryOperator::Eq,
+                    right: crate::sql::cast_to(value.clone(), kind).into(),
+                },
             };
             terms.push(Predicate { expr, text: format!("{name} = {value}") });
         }
@@ -101,21 +129,27 @@ impl Job for Insert {
         let output = table.output(settings, planning.stem)?;
         let rows = self.rows(&planning.planner, table)?;
         let fixed = self.partition.iter().filter(|(_, value)| value.is_some()).count();
-        let is_dynamic = matches!(self.mode, InsertMode::Overwrite) && settings.is(&settings::OVERWRITE_MODE, "dynamic") && fixed < table.shape.partitioning.len();
+        let is_dynamic = matches!(self.mode, InsertMode::Overwrite)
+            && settings.is(&settings::OVERWRITE_MODE, "dynamic")
+            && fixed < table.shape.partitioning.len();
         let replaced = match &self.mode {
             InsertMode::Append => None,
             InsertMode::Overwrite if is_dynamic => None,
             InsertMode::Overwrite => Some(self.partition_predicate(&planning.planner, table)?),
             InsertMode::ReplaceWhere(predicate) => Some(Some(*predicate.clone())),
         };
-        let mut parameters = vec![("mode", if matches!(self.mode, InsertMode::Append) { "Append" } else { "Overwrite" }.to_string()), ("partitionBy", "[]".into())];
+        let mut parameters = vec![
+            ("mode", if matches!(self.mode, InsertMode::Append) { "Append" } else { "Overwrite" }.to_string()),
+            ("partitionBy", "[]".into()),
+        ];
         parameters.extend(replaced.iter().flatten().map(|predicate| ("predicate", predicate.text.clone())));
         parameters.extend(is_dynamic.then(|| ("isDynamicPartitionOverwrite", "true".into())));
         let mut plan = match replaced {
             None => Plan { output, replaces_partitions: is_dynamic, ..Plan::default() },
             Some(condition) => {
                 let clauses = vec![Clause { when: When::NotMatchedBySource, condition, action: Action::Delete }];
-                Merge { table: self.table.clone(), alias: self.table.default_alias(), source: None, clauses }.plan(planning)?
+                Merge { table: self.table.clone(), alias: self.table.default_alias(), source: None, clauses }
+                    .plan(planning)?
             }
         };
         plan.operation = Operation::new(JobKind::Write, "WRITE", parameters);

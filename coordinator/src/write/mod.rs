@@ -27,8 +27,12 @@ fn is_splittable(plan: &LogicalPlan) -> bool {
     let has_subquery = plan.apply_subqueries(|_| Ok(TreeNodeRecursion::Stop));
     has_subquery.is_ok_and(|found| found != TreeNodeRecursion::Stop)
         && match plan {
-            LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Unnest(_) => plan.inputs().into_iter().all(is_splittable),
-            LogicalPlan::TableScan(scan) => source_as_provider(&scan.source).is_ok_and(|table| table.get_logical_plan().is_none_or(|view| is_splittable(&view))),
+            LogicalPlan::Projection(_)
+            | LogicalPlan::Filter(_)
+            | LogicalPlan::SubqueryAlias(_)
+            | LogicalPlan::Unnest(_) => plan.inputs().into_iter().all(is_splittable),
+            LogicalPlan::TableScan(scan) => source_as_provider(&scan.source)
+                .is_ok_and(|table| table.get_logical_plan().is_none_or(|view| is_splittable(&view))),
             _ => false,
         }
 }
@@ -40,7 +44,8 @@ fn add_query_tasks(planning: &Planning, rows: &LogicalPlan, plan: &mut Plan) -> 
     let bytes = plan.counts.query.bytes.saturating_add(planning.planner.range_rows().saturating_mul(RANGE_ROW_BYTES));
     let usual = (bytes / TASKS).min(plan.output.target_size.saturating_mul(LARGEST_TASK)).max(SMALLEST_TASK);
     let task_bytes = planning.session.settings.number(&settings::TASK_SIZE).or(planning.is_resumable.then_some(usual));
-    let count = task_bytes.filter(|_| is_splittable(rows)).map_or(1, |size| bytes.div_ceil(size).clamp(1, 100_000)) as usize;
+    let count =
+        task_bytes.filter(|_| is_splittable(rows)).map_or(1, |size| bytes.div_ceil(size).clamp(1, 100_000)) as usize;
     // Once a commit has change files, readers of the feed look at nothing else in it.
     let change_feed = plan.output.change_feed && !plan.tasks.is_empty();
     plan.tasks.extend((0..count).map(|index| Task::Query { slice: Slice { index, count }, change_feed }));

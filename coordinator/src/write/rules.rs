@@ -5,9 +5,11 @@ use crate::log::{Definition, properties};
 use crate::sql::{Planner, functions};
 use arrow::datatypes::{DataType, Field as ArrowField, Schema};
 use datafusion::common::{Column, DFSchema, ScalarValue};
-use datafusion::logical_expr::expr::Case;
 use datafusion::functions::expr_fn::{character_length, rpad, rtrim};
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, binary_expr, lit, when};
+use datafusion::logical_expr::expr::Case;
+use datafusion::logical_expr::{
+    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, binary_expr, lit, when,
+};
 use dredge_common::schema::{Field, Matching};
 use dredge_common::{Error, Kind, Result, fail};
 use std::collections::HashSet;
@@ -58,12 +60,17 @@ impl<'a> NewRows<'a> {
     pub fn new(planner: &'a Planner<'a>, table: &'a Definition) -> Result<Self> {
         let fields = &table.shape.schema.0;
         planner.learn_spellings(&table.shape.schema);
-        let columns = fields.iter().map(|field| ArrowField::new(field.name.to_lowercase(), field.kind.to_arrow(planner.naming()), true));
+        let columns = fields
+            .iter()
+            .map(|field| ArrowField::new(field.name.to_lowercase(), field.kind.to_arrow(planner.naming()), true));
         let schema = DFSchema::try_from(Schema::new(columns.collect::<Vec<_>>()))?;
         let mut rows = Self { planner, fields, schema, generated: Vec::new(), rules: Vec::new() };
         for (key, text) in &table.metadata.configuration {
             if let Some((name, text)) = key.strip_prefix(properties::CONSTRAINT_PREFIX).zip(text.as_ref()) {
-                rows.require(rows.stored(text, "checkConstraints")?, format!("a row breaks the CHECK constraint {name} ({text})"));
+                rows.require(
+                    rows.stored(text, "checkConstraints")?,
+                    format!("a row breaks the CHECK constraint {name} ({text})"),
+                );
             }
         }
         for field in table.shape.schema.all_fields() {
@@ -71,14 +78,21 @@ impl<'a> NewRows<'a> {
             if let Some(text) = invariant.as_ref().and_then(|json| json["expression"]["expression"].as_str()) {
                 rows.require(rows.stored(text, "invariants")?, format!("a row breaks the invariant ({text})"));
             }
-            if field.note(BOUNDED_TEXT).is_some() && !(length_limit(field).is_some() && fields.iter().any(|top| std::ptr::eq(top, field))) {
-                fail!(Unsupported, "dredge cannot enforce a CHAR or VARCHAR length within the nested column `{}`", field.name);
+            if field.note(BOUNDED_TEXT).is_some()
+                && !(length_limit(field).is_some() && fields.iter().any(|top| std::ptr::eq(top, field)))
+            {
+                fail!(
+                    Unsupported,
+                    "dredge cannot enforce a CHAR or VARCHAR length within the nested column `{}`",
+                    field.name
+                );
             }
         }
         for (position, field) in fields.iter().enumerate() {
             let own = column(&field.name.to_lowercase());
             if let Some(text) = field.note(GENERATED) {
-                let value = rows.assign(position, rows.stored(text, "generatedColumns")?, &rows.schema, Matching::Position)?;
+                let value =
+                    rows.assign(position, rows.stored(text, "generatedColumns")?, &rows.schema, Matching::Position)?;
                 let equal = binary_expr(own.clone(), Operator::IsNotDistinctFrom, value.clone());
                 rows.require(equal, format!("the generated column `{}` must equal {text}", field.name));
                 rows.generated.push((position, value));
@@ -93,7 +107,12 @@ impl<'a> NewRows<'a> {
 
     /// An expression that the table stores. If dredge cannot plan it, it must not write the table.
     fn stored(&self, text: &str, feature: &str) -> Result<Expr> {
-        let refusal = |error| Error::new(Kind::Unsupported, format!("dredge cannot evaluate ({text}), which the table needs for its feature {feature}: {error}"));
+        let refusal = |error| {
+            Error::new(
+                Kind::Unsupported,
+                format!("dredge cannot evaluate ({text}), which the table needs for its feature {feature}: {error}"),
+            )
+        };
         self.planner.stored_expr(text, &self.schema).map_err(refusal)
     }
 
@@ -113,7 +132,9 @@ impl<'a> NewRows<'a> {
         let Some((kind, limit)) = length_limit(field) else { return Ok(value) };
         // Spaces beyond the limit are cut off, and a CHAR is padded up to it.
         let trimmed = rtrim(vec![value.clone()]);
-        let is_adjusted = character_length(trimmed.clone()).lt_eq(lit(limit)).and(lit(kind == "char").or(character_length(value.clone()).gt(lit(limit))));
+        let is_adjusted = character_length(trimmed.clone())
+            .lt_eq(lit(limit))
+            .and(lit(kind == "char").or(character_length(value.clone()).gt(lit(limit))));
         let padded = functions::cast(rpad(vec![trimmed, lit(i64::from(limit))]), self.data_type(position))?;
         Ok(when(is_adjusted, padded).otherwise(value)?)
     }
@@ -130,17 +151,27 @@ impl<'a> NewRows<'a> {
     /// The value of a column for which an insert gives none.
     pub fn default(&self, position: usize) -> Result<Expr> {
         match self.fields[position].note(DEFAULT) {
-            Some(text) => self.assign(position, self.stored(text, "allowColumnDefaults")?, &self.schema, Matching::Position),
+            Some(text) => {
+                self.assign(position, self.stored(text, "allowColumnDefaults")?, &self.schema, Matching::Position)
+            }
             None => Ok(lit(ScalarValue::try_from(self.data_type(position))?)),
         }
     }
 
     fn check_identities(&self, given: &Given) -> Result<()> {
-        for (field, value) in self.fields.iter().zip(&given.values).filter(|(field, _)| field.metadata.contains_key(IDENTITY)) {
+        for (field, value) in
+            self.fields.iter().zip(&given.values).filter(|(field, _)| field.metadata.contains_key(IDENTITY))
+        {
             let takes_values = field.metadata.get("delta.identity.allowExplicitInsert") == Some(&true.into());
             match value {
-                None if given.is_insert => fail!(Unsupported, "dredge cannot generate values for the identity column `{}` (feature identityColumns)", field.name),
-                Some(_) if !(given.is_insert && takes_values) => fail!(Request, "the identity column `{}` cannot be set", field.name),
+                None if given.is_insert => fail!(
+                    Unsupported,
+                    "dredge cannot generate values for the identity column `{}` (feature identityColumns)",
+                    field.name
+                ),
+                Some(_) if !(given.is_insert && takes_values) => {
+                    fail!(Request, "the identity column `{}` cannot be set", field.name)
+                }
                 _ => {}
             }
         }
@@ -152,10 +183,19 @@ impl<'a> NewRows<'a> {
     /// `case` says which of `givens` applies to a row; rows with none are left unchecked, and their
     /// values mean nothing. So do the values that an update does not set. `old` is a column's value
     /// before the update.
-    pub fn build(&self, input: LogicalPlan, case: Expr, givens: &[Option<Given>], old: &dyn Fn(usize) -> Expr, carried: Vec<Expr>) -> Result<LogicalPlan> {
-        let cases = || givens.iter().enumerate().filter_map(|(index, given)| Some((lit(index as u32), given.as_ref()?)));
+    pub fn build(
+        &self,
+        input: LogicalPlan,
+        case: Expr,
+        givens: &[Option<Given>],
+        old: &dyn Fn(usize) -> Expr,
+        carried: Vec<Expr>,
+    ) -> Result<LogicalPlan> {
+        let cases =
+            || givens.iter().enumerate().filter_map(|(index, given)| Some((lit(index as u32), given.as_ref()?)));
         cases().try_for_each(|(_, given)| self.check_identities(given))?;
-        let read_by_rules: HashSet<&str> = self.rules.iter().flat_map(|rule| rule.holds.column_refs()).map(|column| column.name.as_str()).collect();
+        let read_by_rules: HashSet<&str> =
+            self.rules.iter().flat_map(|rule| rule.holds.column_refs()).map(|column| column.name.as_str()).collect();
         let names: Vec<&str> = self.schema.fields().iter().map(|field| field.name().as_str()).collect();
         let mut values = Vec::new();
         for (position, name) in names.iter().enumerate() {
@@ -170,7 +210,10 @@ impl<'a> NewRows<'a> {
                 branches.push((Box::new(index), Box::new(self.planner.simplified(value, input.schema())?)));
             }
             // A cast may fail on a row that it is not meant for, but a column cannot.
-            let is_uniform = |first: &Expr| givens.len() == 1 || (matches!(first, Expr::Column(_)) && branches.iter().all(|(_, value)| **value == *first));
+            let is_uniform = |first: &Expr| {
+                givens.len() == 1
+                    || (matches!(first, Expr::Column(_)) && branches.iter().all(|(_, value)| **value == *first))
+            };
             values.push(match branches.first() {
                 None => lit(ScalarValue::try_from(self.data_type(position))?),
                 Some((_, first)) if is_uniform(first) => *first.clone(),
@@ -179,25 +222,44 @@ impl<'a> NewRows<'a> {
         }
         let kept: Vec<Expr> = carried.iter().map(|expr| column(&expr.qualified_name().1)).collect();
         let named = |values: Vec<Expr>| values.into_iter().zip(&names).map(|(value, name)| value.alias(*name));
-        let mut plan = LogicalPlanBuilder::from(input).project(carried.into_iter().chain([case.alias(CASE_COLUMN)]).chain(named(values)))?;
-        let among = |indexes: Vec<Expr>| if indexes.is_empty() { lit(false) } else { column(CASE_COLUMN).in_list(indexes, false) };
+        let mut plan = LogicalPlanBuilder::from(input)
+            .project(carried.into_iter().chain([case.alias(CASE_COLUMN)]).chain(named(values)))?;
+        let among = |indexes: Vec<Expr>| {
+            if indexes.is_empty() { lit(false) } else { column(CASE_COLUMN).in_list(indexes, false) }
+        };
         let mut values: Vec<Expr> = names.iter().map(|name| column(name)).collect();
         for (position, value) in &self.generated {
-            let is_left_to_us = among(cases().filter(|(_, given)| given.values[*position].is_none()).map(|(index, _)| index).collect());
+            let is_left_to_us =
+                among(cases().filter(|(_, given)| given.values[*position].is_none()).map(|(index, _)| index).collect());
             values[*position] = when(is_left_to_us, value.clone()).otherwise(values[*position].clone())?;
         }
         plan = plan.project(kept.iter().cloned().chain([column(CASE_COLUMN)]).chain(named(values)))?;
+        // The checks guard the first column. As filters, they could run before the statement's own.
+        let mut columns: Vec<Expr> = kept.into_iter().chain(names.iter().map(|name| column(name))).collect();
         for rule in &self.rules {
-            let mut shown: Vec<&str> = rule.holds.column_refs().into_iter().map(|column| column.name.as_str()).collect();
+            let mut shown: Vec<&str> =
+                rule.holds.column_refs().into_iter().map(|column| column.name.as_str()).collect();
             shown.sort_unstable();
-            let holds = when(among(cases().map(|(index, _)| index).collect()), rule.holds.clone()).otherwise(lit(true))?;
-            plan = plan.filter(functions::check(holds, rule.message.clone(), shown.into_iter().map(|name| (name.to_string(), column(name))).collect()))?;
+            let holds =
+                when(among(cases().map(|(index, _)| index).collect()), rule.holds.clone()).otherwise(lit(true))?;
+            let check = functions::check(
+                holds,
+                rule.message.clone(),
+                shown.into_iter().map(|name| (name.to_string(), column(name))).collect(),
+            );
+            columns[0] = when(check, columns[0].clone().unalias()).end()?.alias("__dredge_checked");
         }
-        Ok(plan.project(kept.into_iter().chain(names.iter().map(|name| column(name))))?.build()?)
+        Ok(plan.project(columns)?.build()?)
     }
 
     /// The table's columns, for rows that are all inserted with the same `values`.
     pub fn inserted(&self, input: LogicalPlan, values: Vec<Option<Expr>>) -> Result<LogicalPlan> {
-        self.build(input, lit(0u32), &[Some(Given { values, is_insert: true })], &|_| lit(ScalarValue::Null), Vec::new())
+        self.build(
+            input,
+            lit(0u32),
+            &[Some(Given { values, is_insert: true })],
+            &|_| lit(ScalarValue::Null),
+            Vec::new(),
+        )
     }
 }

@@ -24,7 +24,8 @@ pub struct Keys(Vec<Key>);
 
 fn direct(array: &dyn Array) -> Option<Vec<u64>> {
     fn map<T: ArrowPrimitiveType>(array: &dyn Array, signed: impl Fn(T::Native) -> i64) -> Option<Vec<u64>> {
-        let mut numbers: Vec<u64> = array.as_primitive::<T>().values().iter().map(|value| (signed(*value) ^ i64::MIN) as u64).collect();
+        let mut numbers: Vec<u64> =
+            array.as_primitive::<T>().values().iter().map(|value| (signed(*value) ^ i64::MIN) as u64).collect();
         if let Some(nulls) = array.nulls() {
             (!nulls.inner()).set_indices().for_each(|row| numbers[row] = 0);
         }
@@ -82,17 +83,20 @@ impl Keys {
     /// Learns the keys from about `share` of the live rows, and returns those rows' ranks.
     pub fn sampled(shape: &Shape, sources: &[Source], by: &[ColumnPath], share: f64) -> Result<(Self, Sample)> {
         let key = |path: &ColumnPath| {
-            let (column, _) = shape.follow(path).ok_or_else(|| Error::internal(format!("no column {path:?} to cluster by")))?;
+            let (column, _) =
+                shape.follow(path).ok_or_else(|| Error::internal(format!("no column {path:?} to cluster by")))?;
             Ok(Key { column, below: path[1..].to_vec(), ladder: None })
         };
         let mut keys = Self(by.iter().map(key).collect::<Result<_>>()?);
         let draw = |(seed, (file, index)): (usize, &Source)| {
             let group = Group::fetch(file, *index, &keys.columns())?;
             let rows = pick(&group, share, seed as u64);
-            let values = keys.0.iter().map(|key| key.within(group.gather(key.column, &rows)?)).collect::<Result<Vec<_>>>()?;
+            let values =
+                keys.0.iter().map(|key| key.within(group.gather(key.column, &rows)?)).collect::<Result<Vec<_>>>()?;
             Ok((crate::rows::detached_arrays(&values)?, rows, group.rows() as u64))
         };
-        let drawn: Vec<(Vec<ArrayRef>, Vec<usize>, u64)> = sources.par_iter().enumerate().map(draw).collect::<Result<_>>()?;
+        let drawn: Vec<(Vec<ArrayRef>, Vec<usize>, u64)> =
+            sources.par_iter().enumerate().map(draw).collect::<Result<_>>()?;
         let mut sample = Sample::default();
         for (dimension, key) in keys.0.iter_mut().enumerate() {
             let values: Vec<&ArrayRef> = drawn.iter().map(|(values, ..)| &values[dimension]).collect();
@@ -113,7 +117,8 @@ impl Keys {
 
     /// For each batch of a group's live rows, the ranks by key.
     pub fn ranks(&self, group: &Group, batch_rows: usize) -> Result<impl Iterator<Item = Result<Vec<Vec<u64>>>>> {
-        let mut columns = self.0.iter().map(|key| group.decode(key.column, Rows::Live, batch_rows)).collect::<Result<Vec<_>>>()?;
+        let mut columns =
+            self.0.iter().map(|key| group.decode(key.column, Rows::Live, batch_rows)).collect::<Result<Vec<_>>>()?;
         Ok(std::iter::from_fn(move || {
             let batches: Option<Vec<_>> = columns.iter_mut().map(Iterator::next).collect();
             Some(self.0.iter().zip(batches?).map(|(key, array)| key.ranks(&key.within(array?)?)).collect())
@@ -125,6 +130,7 @@ impl Keys {
 fn pick(group: &Group, share: f64, seed: u64) -> Vec<usize> {
     let mut random = rand::rngs::StdRng::seed_from_u64(seed);
     let mut gap = || if share >= 1.0 { 0 } else { ((1.0 - random.random::<f64>()).ln() / (1.0 - share).ln()) as usize };
-    let rows = std::iter::successors(Some(gap()), |row| row.checked_add(1 + gap())).take_while(|row| *row < group.rows());
+    let rows =
+        std::iter::successors(Some(gap()), |row| row.checked_add(1 + gap())).take_while(|row| *row < group.rows());
     rows.filter(|row| group.deleted.binary_search(row).is_err()).collect()
 }

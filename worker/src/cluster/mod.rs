@@ -42,7 +42,8 @@ pub fn run(target: &Target, files: &[Arc<Add>], by: &[ColumnPath], mut outputs: 
     let table = &target.table;
     let prefetch = if table.root.is_remote() { Prefetch::Whole } else { Prefetch::Footer };
     let opened = side_by_side(files, table.io_threads(), |add| DataFile::open(table, add, prefetch))?;
-    let sources: Vec<Source> = opened.iter().flat_map(|file| (0..file.group_count()).map(move |index| (file, index))).collect();
+    let sources: Vec<Source> =
+        opened.iter().flat_map(|file| (0..file.group_count()).map(move |index| (file, index))).collect();
     let rows: u64 = opened.iter().map(|file| file.rows() - file.deleted.len()).sum();
     let size = target.output.target_size;
     let mut tiled = encode_tiles(target, &sources, by, rows, outputs)?;
@@ -66,30 +67,45 @@ pub fn run(target: &Target, files: &[Arc<Add>], by: &[ColumnPath], mut outputs: 
 }
 
 /// The chunks of every output, by file, row group and column.
-fn encode_tiles(target: &Target, sources: &[Source], by: &[ColumnPath], rows: u64, outputs: usize) -> Result<Vec<Vec<Vec<Chunks>>>> {
+fn encode_tiles(
+    target: &Target,
+    sources: &[Source],
+    by: &[ColumnPath],
+    rows: u64,
+    outputs: usize,
+) -> Result<Vec<Vec<Vec<Chunks>>>> {
     let stored = &target.table.shape.stored;
-    let stored_bytes = |columns: &[usize]| sources.iter().map(|(file, index)| file.stored_bytes(*index, columns)).sum::<u64>();
+    let stored_bytes =
+        |columns: &[usize]| sources.iter().map(|(file, index)| file.stored_bytes(*index, columns)).sum::<u64>();
     // A file's row groups are tiles too, so that readers also skip within it.
     let groups_in_all = rows.div_ceil(GROUP_ROWS as u64).max(stored_bytes(stored).div_ceil(GROUP_BYTES));
     let groups_per_file = (groups_in_all as usize).div_ceil(outputs).max(1);
     let tiles = outputs * groups_per_file;
-    let (keys, sample) = Keys::sampled(&target.table.shape, sources, by, (tiles * 1024).clamp(1 << 14, 1 << 20) as f64 / rows as f64)?;
+    let (keys, sample) =
+        Keys::sampled(&target.table.shape, sources, by, (tiles * 1024).clamp(1 << 14, 1 << 20) as f64 / rows as f64)?;
     let tiling = Tiling::new(&sample, outputs, groups_per_file);
     let first_rows = sources.iter().scan(0, |next, (file, index)| {
         let rows = file.positions(*index);
         Some(std::mem::replace(next, *next + rows.end - rows.start))
     });
     let numbered: Vec<(&Source, u64)> = sources.iter().zip(first_rows).collect();
-    let deals: Vec<Vec<Deal>> = numbered.par_iter().map(|(source, first)| deal(source, *first, &keys, &tiling, tiles)).collect::<Result<_>>()?;
+    let deals: Vec<Vec<Deal>> = numbered
+        .par_iter()
+        .map(|(source, first)| deal(source, *first, &keys, &tiling, tiles))
+        .collect::<Result<_>>()?;
 
     // The largest columns start first, so that none is left to run alone at the end.
     let mut order: Vec<(usize, usize)> = stored.iter().copied().enumerate().collect();
     order.sort_by_cached_key(|(_, column)| std::cmp::Reverse(stored_bytes(&[*column])));
     let encode = |(position, column)| Ok((position, encode_column(target, column, sources, &deals, tiles)?));
-    let mut columns: Vec<(usize, Vec<Option<Chunks>>)> = order.into_iter().par_bridge().map(encode).collect::<Result<_>>()?;
+    let mut columns: Vec<(usize, Vec<Option<Chunks>>)> =
+        order.into_iter().par_bridge().map(encode).collect::<Result<_>>()?;
     columns.sort_by_key(|(position, _)| *position);
-    let mut group = |tile: usize| columns.iter_mut().map(|(_, chunks)| chunks[tile].take()).collect::<Option<Vec<Chunks>>>();
-    Ok((0..outputs).map(|file| (file * groups_per_file..(file + 1) * groups_per_file).filter_map(&mut group).collect()).collect())
+    let mut group =
+        |tile: usize| columns.iter_mut().map(|(_, chunks)| chunks[tile].take()).collect::<Option<Vec<Chunks>>>();
+    Ok((0..outputs)
+        .map(|file| (file * groups_per_file..(file + 1) * groups_per_file).filter_map(&mut group).collect())
+        .collect())
 }
 
 fn deal((file, index): &Source, first_row: u64, keys: &Keys, tiling: &Tiling, tiles: usize) -> Result<Vec<Deal>> {
@@ -100,19 +116,29 @@ fn deal((file, index): &Source, first_row: u64, keys: &Keys, tiling: &Tiling, ti
         next_row += tile_of.len() as u64;
         let mut counts = vec![0; tiles];
         tile_of.iter().for_each(|tile| counts[*tile as usize] += 1);
-        let mut next: Vec<usize> = counts.iter().scan(0, |start, count| Some(std::mem::replace(start, *start + count))).collect();
+        let mut next: Vec<usize> =
+            counts.iter().scan(0, |start, count| Some(std::mem::replace(start, *start + count))).collect();
         let mut order = vec![0; tile_of.len()];
         for (row, tile) in tile_of.iter().enumerate() {
             order[next[*tile as usize]] = row as u32;
             next[*tile as usize] += 1;
         }
-        Ok(Deal { order: order.into(), shares: counts.into_iter().enumerate().filter(|(_, count)| *count > 0).collect() })
+        Ok(Deal {
+            order: order.into(),
+            shares: counts.into_iter().enumerate().filter(|(_, count)| *count > 0).collect(),
+        })
     };
     keys.ranks(&group, group.batch_rows(BLOCK_ROWS))?.map(deal).collect()
 }
 
 /// One column's chunks for each tile; `None` where a tile has no rows.
-fn encode_column(target: &Target, column: usize, sources: &[Source], deals: &[Vec<Deal>], tiles: usize) -> Result<Vec<Option<Chunks>>> {
+fn encode_column(
+    target: &Target,
+    column: usize,
+    sources: &[Source],
+    deals: &[Vec<Deal>],
+    tiles: usize,
+) -> Result<Vec<Option<Chunks>>> {
     let mut encoders: Vec<Option<ColumnEncoder>> = (0..tiles).map(|_| None).collect();
     for ((file, index), deals) in sources.iter().zip(deals) {
         let group = Group::fetch(file, *index, &[column])?;
@@ -120,7 +146,9 @@ fn encode_column(target: &Target, column: usize, sources: &[Source], deals: &[Ve
             let dealt = arrow::compute::take(&array?, &deal.order, None)?;
             let mut start = 0;
             for &(tile, count) in &deal.shares {
-                encoders[tile].get_or_insert_with(|| ColumnEncoder::new(target, column)).write(&dealt.slice(start, count))?;
+                encoders[tile]
+                    .get_or_insert_with(|| ColumnEncoder::new(target, column))
+                    .write(&dealt.slice(start, count))?;
                 start += count;
             }
         }

@@ -38,7 +38,13 @@ impl Tiling {
         })
     }
 
-    fn cut(sample: &Sample, members: &mut [usize], key: usize, boxes: usize, fill: &mut dyn FnMut(&mut [usize]) -> Self) -> Self {
+    fn cut(
+        sample: &Sample,
+        members: &mut [usize],
+        key: usize,
+        boxes: usize,
+        fill: &mut dyn FnMut(&mut [usize]) -> Self,
+    ) -> Self {
         if boxes == 1 {
             return fill(members);
         }
@@ -48,7 +54,8 @@ impl Tiling {
         let boxes_before = |slab: usize| slab * boxes / count;
         let members_in_all = members.len();
         let start = |slab: usize| boxes_before(slab) * members_in_all / boxes;
-        let bounds = (1..count).map(|slab| members.get(start(slab)).map_or((0, 0, 0), |member| place(*member))).collect();
+        let bounds =
+            (1..count).map(|slab| members.get(start(slab)).map_or((0, 0, 0), |member| place(*member))).collect();
         let slab = |slab: usize| {
             let inner = boxes_before(slab + 1) - boxes_before(slab);
             Self::cut(sample, &mut members[start(slab)..start(slab + 1)], key + 1, inner, fill)

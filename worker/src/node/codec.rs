@@ -26,15 +26,32 @@ impl Codec {
 }
 
 impl PhysicalExtensionCodec for Codec {
-    fn try_decode(&self, bytes: &[u8], inputs: &[Plan], context: &TaskContext, converter: &dyn PhysicalProtoConverterExtension) -> Result<Plan> {
+    fn try_decode(
+        &self,
+        bytes: &[u8],
+        inputs: &[Plan],
+        context: &TaskContext,
+        converter: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<Plan> {
         match (bytes.strip_prefix(MARK), inputs) {
-            (Some(json), [child]) => Ok(DredgeExec::plan(serde_json::from_slice(json).map_err(Error::from)?, child.clone(), &self.resources)?),
+            (Some(json), [child]) => Ok(DredgeExec::plan(
+                serde_json::from_slice(json).map_err(Error::from)?,
+                child.clone(),
+                &self.resources,
+            )?),
             _ => self.ballista.try_decode(bytes, inputs, context, converter),
         }
     }
 
-    fn try_encode(&self, node: Plan, bytes: &mut Vec<u8>, converter: &dyn PhysicalProtoConverterExtension) -> Result<()> {
-        let Some(ours) = node.downcast_ref::<DredgeExec>() else { return self.ballista.try_encode(node, bytes, converter) };
+    fn try_encode(
+        &self,
+        node: Plan,
+        bytes: &mut Vec<u8>,
+        converter: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<()> {
+        let Some(ours) = node.downcast_ref::<DredgeExec>() else {
+            return self.ballista.try_encode(node, bytes, converter);
+        };
         bytes.extend(MARK);
         Ok(serde_json::to_writer(bytes, &ours.work).map_err(Error::from)?)
     }

@@ -22,7 +22,9 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, StatisticsArgs};
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, StatisticsArgs,
+};
 use dredge_common::{Error, Result};
 use dredge_proto::{Coverage, Output, Scan, Split, Task};
 use futures::{StreamExt, TryStreamExt};
@@ -53,15 +55,32 @@ pub struct DredgeExec {
 }
 
 /// Reads splits into batches of `schema`, whose columns are the scan's in their logical types.
-pub fn scan(resources: &Arc<Resources>, scan: Scan, schema: &Schema, splits: &[Vec<Split>], rows: usize, bytes: usize) -> Result<Plan> {
+pub fn scan(
+    resources: &Arc<Resources>,
+    scan: Scan,
+    schema: &Schema,
+    splits: &[Vec<Split>],
+    rows: usize,
+    bytes: usize,
+) -> Result<Plan> {
     let schema = arrow::ipc::writer::StreamWriter::try_new(Vec::new(), schema)?.into_inner()?;
     DredgeExec::plan(Work::Scan { scan: Arc::new(scan), schema, rows, bytes }, json_source(splits)?, resources)
 }
 
 /// Gives `start + step * n`, as the column `id`, for each `n` in each partition's range.
-pub fn range(resources: &Arc<Resources>, start: i64, step: i64, has_column: bool, partitions: &[std::ops::Range<u64>]) -> Result<Plan> {
+pub fn range(
+    resources: &Arc<Resources>,
+    start: i64,
+    step: i64,
+    has_column: bool,
+    partitions: &[std::ops::Range<u64>],
+) -> Result<Plan> {
     let rows = partitions.iter().map(|rows| (rows.end - rows.start) as usize).sum();
-    DredgeExec::plan(Work::Range { start, step, rows, has_column }, json_source(&partitions.iter().map(|rows| vec![rows]).collect::<Vec<_>>())?, resources)
+    DredgeExec::plan(
+        Work::Range { start, step, rows, has_column },
+        json_source(&partitions.iter().map(|rows| vec![rows]).collect::<Vec<_>>())?,
+        resources,
+    )
 }
 
 /// Runs each of some numbered tasks as a partition.
@@ -71,7 +90,13 @@ pub fn tasks(resources: &Arc<Resources>, output: &Output, tasks: &[(usize, &Task
 }
 
 /// Writes the rows of a query, as task `number`.
-pub fn write(resources: &Arc<Resources>, output: &Output, number: usize, change_feed: bool, query: Plan) -> Result<Plan> {
+pub fn write(
+    resources: &Arc<Resources>,
+    output: &Output,
+    number: usize,
+    change_feed: bool,
+    query: Plan,
+) -> Result<Plan> {
     DredgeExec::plan(Work::Write { output: Arc::new(output.clone()), number, change_feed }, query, resources)
 }
 
@@ -93,7 +118,9 @@ fn json_source<T: Serialize>(partitions: &[Vec<T>]) -> Result<Plan> {
     Ok(MemorySourceConfig::try_new_exec(&batches, json_schema(), None)?)
 }
 
-fn json_stream<T: DeserializeOwned + Send>(input: SendableRecordBatchStream) -> impl futures::Stream<Item = Result<T>> + Send {
+fn json_stream<T: DeserializeOwned + Send>(
+    input: SendableRecordBatchStream,
+) -> impl futures::Stream<Item = Result<T>> + Send {
     let items = input.map(|batch| Ok::<_, Error>(futures::stream::iter(json_items(&batch?)?).map(Ok)));
     items.try_flatten()
 }
@@ -107,11 +134,18 @@ impl DredgeExec {
     fn plan(work: Work, child: Plan, resources: &Arc<Resources>) -> Result<Plan> {
         let schema = match &work {
             Work::Scan { schema, .. } => arrow::ipc::reader::StreamReader::try_new(schema.as_slice(), None)?.schema(),
-            Work::Range { has_column, .. } => Arc::new(Schema::new(Vec::from_iter(has_column.then(|| Field::new("id", DataType::Int64, false))))),
+            Work::Range { has_column, .. } => {
+                Arc::new(Schema::new(Vec::from_iter(has_column.then(|| Field::new("id", DataType::Int64, false)))))
+            }
             Work::Tasks(_) | Work::Write { .. } => json_schema(),
         };
         let partitioning = Partitioning::UnknownPartitioning(child.output_partitioning().partition_count());
-        let properties = PlanProperties::new(EquivalenceProperties::new(schema), partitioning, EmissionType::Incremental, Boundedness::Bounded);
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            partitioning,
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
         Ok(Arc::new(Self { work, child, resources: resources.clone(), properties: Arc::new(properties) }))
     }
 
@@ -128,7 +162,9 @@ impl DredgeExec {
 impl DisplayAs for DredgeExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match &self.work {
-            Work::Scan { scan, .. } => write!(f, "DredgeExec: scan {} files of {}", scan.coverage.files, scan.layout.root),
+            Work::Scan { scan, .. } => {
+                write!(f, "DredgeExec: scan {} files of {}", scan.coverage.files, scan.layout.root)
+            }
             Work::Range { rows, .. } => write!(f, "DredgeExec: range of {rows} rows"),
             Work::Tasks(output) => write!(f, "DredgeExec: tasks on {}", output.layout.root),
             Work::Write { output, .. } => write!(f, "DredgeExec: write to {}", output.layout.root),
@@ -153,7 +189,10 @@ impl ExecutionPlan for DredgeExec {
         vec![false]
     }
 
-    fn apply_expressions(&self, _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> PlanResult<TreeNodeRecursion>) -> PlanResult<TreeNodeRecursion> {
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> PlanResult<TreeNodeRecursion>,
+    ) -> PlanResult<TreeNodeRecursion> {
         Ok(TreeNodeRecursion::Continue)
     }
 
@@ -169,7 +208,8 @@ impl ExecutionPlan for DredgeExec {
             Work::Tasks(_) | Work::Write { .. } => return Ok(Arc::new(statistics)),
         };
         let parts = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
-        (statistics.num_rows, statistics.total_byte_size) = (Precision::Inexact(rows / parts), Precision::Inexact(bytes / parts));
+        (statistics.num_rows, statistics.total_byte_size) =
+            (Precision::Inexact(rows / parts), Precision::Inexact(bytes / parts));
         Ok(Arc::new(statistics))
     }
 
@@ -180,11 +220,23 @@ impl ExecutionPlan for DredgeExec {
             Work::Scan { scan, .. } => scan::stream(&resources, scan, self.schema(), batch_rows, input)?.boxed(),
             Work::Range { start, step, .. } => {
                 let schema = self.schema();
-                let batches = move |rows| futures::stream::iter(scan::count(resources.clone(), schema.clone(), (start, step), rows, batch_rows));
+                let batches = move |rows| {
+                    futures::stream::iter(scan::count(
+                        resources.clone(),
+                        schema.clone(),
+                        (start, step),
+                        rows,
+                        batch_rows,
+                    ))
+                };
                 json_stream(input).map_ok(batches).try_flatten().boxed()
             }
-            Work::Tasks(output) => json_stream(input).and_then(move |task| task::run(resources.clone(), output.clone(), task)).boxed(),
-            Work::Write { output, number, change_feed } => futures::stream::once(task::write(resources, output, number, change_feed, input)).boxed(),
+            Work::Tasks(output) => {
+                json_stream(input).and_then(move |task| task::run(resources.clone(), output.clone(), task)).boxed()
+            }
+            Work::Write { output, number, change_feed } => {
+                futures::stream::once(task::write(resources, output, number, change_feed, input)).boxed()
+            }
         };
         let stream = RecordBatchStreamAdapter::new(self.schema(), batches.map_err(Into::into));
         Ok(datafusion::physical_plan::coop::make_cooperative(Box::pin(stream)))

@@ -23,9 +23,24 @@ struct Scanner {
     batch_rows: usize,
 }
 
-pub fn stream(resources: &Arc<Resources>, scan: Arc<Scan>, schema: SchemaRef, batch_rows: usize, splits: SendableRecordBatchStream) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-    let columns = scan.columns.iter().filter_map(|column| if let ScanColumn::Table(column) = column { Some(*column) } else { None });
-    let scanner = Arc::new(Scanner { table: Table::new(resources, &scan.layout)?, columns: columns.collect(), scan, schema, batch_rows });
+pub fn stream(
+    resources: &Arc<Resources>,
+    scan: Arc<Scan>,
+    schema: SchemaRef,
+    batch_rows: usize,
+    splits: SendableRecordBatchStream,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let columns = scan
+        .columns
+        .iter()
+        .filter_map(|column| if let ScanColumn::Table(column) = column { Some(*column) } else { None });
+    let scanner = Arc::new(Scanner {
+        table: Table::new(resources, &scan.layout)?,
+        columns: columns.collect(),
+        scan,
+        schema,
+        batch_rows,
+    });
     let splits = json_stream::<Split>(splits);
     if scanner.scan.format != Format::Parquet {
         return Ok(splits.map_ok(move |split| scanner.clone().text(split)).try_flatten().boxed());
@@ -36,22 +51,39 @@ pub fn stream(resources: &Arc<Resources>, scan: Arc<Scan>, schema: SchemaRef, ba
         let scanner = opener.clone();
         blocking(move || scanner.open(&split))
     });
-    let fetched = opened.try_buffered(files_ahead).map_ok(|groups| stream::iter(groups).map(Ok::<_, Error>)).try_flatten().map_ok(move |(number, file, index)| {
-        let scanner = fetcher.clone();
-        blocking(move || Ok((number, Group::fetch(&file, index, &scanner.columns)?)))
-    });
-    let decoded = fetched.try_buffered(groups_ahead).map(move |group| group.and_then(|(number, group)| scanner.clone().decode(number, &group)));
+    let fetched = opened
+        .try_buffered(files_ahead)
+        .map_ok(|groups| stream::iter(groups).map(Ok::<_, Error>))
+        .try_flatten()
+        .map_ok(move |(number, file, index)| {
+            let scanner = fetcher.clone();
+            blocking(move || Ok((number, Group::fetch(&file, index, &scanner.columns)?)))
+        });
+    let decoded = fetched
+        .try_buffered(groups_ahead)
+        .map(move |group| group.and_then(|(number, group)| scanner.clone().decode(number, &group)));
     Ok(decoded.map_ok(stream::iter).try_flatten().boxed())
 }
 
 /// The batches of a range.
-pub fn count(resources: Arc<Resources>, schema: SchemaRef, (start, step): (i64, i64), rows: std::ops::Range<u64>, batch_rows: usize) -> impl Iterator<Item = Result<RecordBatch>> {
+pub fn count(
+    resources: Arc<Resources>,
+    schema: SchemaRef,
+    (start, step): (i64, i64),
+    rows: std::ops::Range<u64>,
+    batch_rows: usize,
+) -> impl Iterator<Item = Result<RecordBatch>> {
     rows.clone().step_by(batch_rows).map(move |first| {
         resources.control.check()?;
         let length = (rows.end - first).min(batch_rows as u64) as usize;
         let ids = || (first..first + length as u64).map(|row| start.wrapping_add(step.wrapping_mul(row as i64)));
-        let columns = schema.fields().iter().map(|_| Arc::new(Int64Array::from_iter_values(ids())) as ArrayRef).collect();
-        Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &RecordBatchOptions::new().with_row_count(Some(length)))?)
+        let columns =
+            schema.fields().iter().map(|_| Arc::new(Int64Array::from_iter_values(ids())) as ArrayRef).collect();
+        Ok(RecordBatch::try_new_with_options(
+            schema.clone(),
+            columns,
+            &RecordBatchOptions::new().with_row_count(Some(length)),
+        )?)
     })
 }
 
@@ -59,9 +91,10 @@ impl Scanner {
     /// The row groups of a split that the filter cannot rule out.
     fn open(&self, split: &Split) -> Result<Vec<(u32, Arc<DataFile>, usize)>> {
         let file = DataFile::open(&self.table, &split.file, Prefetch::Footer).map_err(|error| match error.kind {
-            Kind::Missing if self.scan.historic => {
-                Error::new(Kind::Request, format!("this version can no longer be read, since its files were vacuumed: {error}"))
-            }
+            Kind::Missing if self.scan.historic => Error::new(
+                Kind::Request,
+                format!("this version can no longer be read, since its files were vacuumed: {error}"),
+            ),
             _ => error,
         })?;
         let mut wanted = Vec::new();
@@ -80,24 +113,36 @@ impl Scanner {
 
     fn logical(&self, arrays: impl Iterator<Item = Result<ArrayRef>>, rows: usize) -> Result<RecordBatch> {
         self.table.resources.control.check()?;
-        let columns = arrays.zip(self.schema.fields()).map(|(array, field)| conform(&array?, field.data_type(), Matching::Position));
+        let columns = arrays
+            .zip(self.schema.fields())
+            .map(|(array, field)| conform(&array?, field.data_type(), Matching::Position));
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns.collect::<Result<_>>()?, &options)?)
     }
 
-    fn decode(self: Arc<Self>, number: u32, group: &Group) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
+    fn decode(
+        self: Arc<Self>,
+        number: u32,
+        group: &Group,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
         let control = &self.table.resources.control;
         control.count_scanned(self.table.take_bytes_read());
         control.advance(group.file.group_metadata(group.index).compressed_size() as u64);
         let (rows, batch_rows) = (group.live_rows(), group.batch_rows(self.batch_rows));
-        let mut decoders = self.columns.iter().map(|&column| group.decode(column, Rows::Live, batch_rows)).collect::<Result<Vec<_>>>()?;
+        let mut decoders = self
+            .columns
+            .iter()
+            .map(|&column| group.decode(column, Rows::Live, batch_rows))
+            .collect::<Result<Vec<_>>>()?;
         let mut positions = group.positions(Rows::Live);
         Ok((0..rows).step_by(batch_rows).map(move |done| {
             let length = batch_rows.min(rows - done);
             let mut decoded = decoders.iter_mut().filter_map(Iterator::next);
             let array = |column: &ScanColumn| -> Result<ArrayRef> {
                 match column {
-                    ScanColumn::Table(_) => decoded.next().unwrap_or_else(|| Err(Error::internal("a column ended early"))),
+                    ScanColumn::Table(_) => {
+                        decoded.next().unwrap_or_else(|| Err(Error::internal("a column ended early")))
+                    }
                     ScanColumn::File => Ok(Arc::new(UInt32Array::from_value(number, length))),
                     ScanColumn::Position => {
                         let mut values = Vec::with_capacity(length);
@@ -123,7 +168,8 @@ impl Scanner {
             self.table.resources.control.advance(split.file.size);
             Ok(())
         });
-        let failure = stream::once(reading).filter_map(async |ended| ended.map_err(Error::internal).flatten().err().map(Err));
+        let failure =
+            stream::once(reading).filter_map(async |ended| ended.map_err(Error::internal).flatten().err().map(Err));
         stream::poll_fn(move |context| receiver.poll_recv(context)).chain(failure)
     }
 }

@@ -23,7 +23,13 @@ pub async fn run(resources: Arc<Resources>, output: Arc<Output>, (number, task):
     json_batch(&[(number, blocking(move || crate::run_task(&resources, &output, &task)).await)])
 }
 
-pub async fn write(resources: Arc<Resources>, output: Arc<Output>, number: usize, change_feed: bool, mut rows: SendableRecordBatchStream) -> Result<RecordBatch> {
+pub async fn write(
+    resources: Arc<Resources>,
+    output: Arc<Output>,
+    number: usize,
+    change_feed: bool,
+    mut rows: SendableRecordBatchStream,
+) -> Result<RecordBatch> {
     // The end of the rows is a message, so that a query that was dropped cannot pass for a finished one.
     let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Result<RecordBatch>>>(8);
     let feed = async move {

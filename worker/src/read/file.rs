@@ -75,7 +75,10 @@ pub fn footer(file: &Location, size: u64, prefetch: Prefetch) -> Result<(ArrowRe
 
 /// The metadata at the end of `tail`, set up to decode strings as views and INT96 as microseconds.
 pub fn parse_footer(file: &Location, tail: &[u8]) -> Result<ArrowReaderMetadata> {
-    let start = tail.len().checked_sub(footer_length(file, tail)?).ok_or_else(|| corrupt(file, "its footer is longer than the file"))?;
+    let start = tail
+        .len()
+        .checked_sub(footer_length(file, tail)?)
+        .ok_or_else(|| corrupt(file, "its footer is longer than the file"))?;
     guarded(file, || {
         let options = ParquetMetaDataOptions::new().with_encoding_stats_as_mask(false);
         let encoded = &tail[start..tail.len() - 8];
@@ -136,11 +139,16 @@ impl DataFile {
             }
         };
         table.count_read(tail.len() as u64);
-        let deleted = add.deletion_vector.as_ref().map(|vector| deletion::read(vector, &table.root, stores)).transpose()?;
+        let deleted =
+            add.deletion_vector.as_ref().map(|vector| deletion::read(vector, &table.root, stores)).transpose()?;
         let groups = metadata.metadata().row_groups();
         let sane = |group: &RowGroupMetaData| {
             let mut chunks = group.columns().iter();
-            group.num_rows() >= 0 && chunks.all(|chunk| chunk.compressed_size() >= 0 && chunk.data_page_offset().min(chunk.dictionary_page_offset().unwrap_or(0)) >= 0)
+            group.num_rows() >= 0
+                && chunks.all(|chunk| {
+                    chunk.compressed_size() >= 0
+                        && chunk.data_page_offset().min(chunk.dictionary_page_offset().unwrap_or(0)) >= 0
+                })
         };
         if !groups.iter().all(sane) {
             return Err(corrupt(&location, "its footer holds a negative size"));
@@ -177,7 +185,9 @@ impl DataFile {
         }
         let matching = if by_id { Matching::Id } else { Matching::Name };
         let root = |column: &dredge_common::schema::Column| {
-            matching.partner(have, 0, &column.physical).filter(|_| column.role != Role::Partition && column.field.kind != Type::Void)
+            matching
+                .partner(have, 0, &column.physical)
+                .filter(|_| column.role != Role::Partition && column.field.kind != Type::Void)
         };
         Ok(table.shape.columns.iter().map(root).collect())
     }
@@ -212,7 +222,8 @@ impl DataFile {
         let schema = self.metadata.parquet_schema();
         let Some(root) = self.roots[column] else { return 0..0 };
         let first = (root..schema.num_columns()).find(|&leaf| schema.get_column_root_idx(leaf) == root).unwrap_or(0);
-        first..first + (first..schema.num_columns()).take_while(|&leaf| schema.get_column_root_idx(leaf) == root).count()
+        first
+            ..first + (first..schema.num_columns()).take_while(|&leaf| schema.get_column_root_idx(leaf) == root).count()
     }
 
     /// The stored size of some columns of a row group.
@@ -228,7 +239,8 @@ impl DataFile {
         let cached_from = self.add.size - self.tail.len() as u64;
         let missing: Vec<_> = ranges.iter().filter(|range| range.start < cached_from).cloned().collect();
         self.table.count_read(missing.iter().map(|range| range.end - range.start).sum());
-        let mut fetched = if missing.is_empty() { Vec::new() } else { self.location.read_ranges(&missing)? }.into_iter();
+        let mut fetched =
+            if missing.is_empty() { Vec::new() } else { self.location.read_ranges(&missing)? }.into_iter();
         let bytes = |range: &Range<u64>| match range.start.checked_sub(cached_from) {
             Some(start) => self.tail.slice(start as usize..(range.end - cached_from) as usize),
             None => fetched.next().unwrap_or_default(),
@@ -245,7 +257,8 @@ impl DataFile {
         let (column, kind) = self.table.shape.follow(path)?;
         let metadata = self.group_metadata(group);
         let types = leaf_types(self.metadata.schema().field(self.roots[column]?).data_type());
-        let (leaf, stored_as) = self.leaves(column).zip(types).find(|(leaf, _)| metadata.column(*leaf).column_path().parts() == path)?;
+        let (leaf, stored_as) =
+            self.leaves(column).zip(types).find(|(leaf, _)| metadata.column(*leaf).column_path().parts() == path)?;
         let chunk = metadata.column(leaf);
         let wanted = kind.to_arrow(dredge_common::schema::Naming::Physical { mapped: false });
         if *stored_as != wanted || chunk.column_descr().max_rep_level() > 0 || self.legacy_calendar {

@@ -47,7 +47,9 @@ impl ChunkReader for Pieces {
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
         let bytes = Some(self.from(start)?).filter(|bytes| bytes.len() >= length);
-        bytes.map(|bytes| bytes.slice(..length)).ok_or_else(|| ParquetError::EOF("a page outruns its column chunk".into()))
+        bytes
+            .map(|bytes| bytes.slice(..length))
+            .ok_or_else(|| ParquetError::EOF("a page outruns its column chunk".into()))
     }
 }
 
@@ -99,7 +101,9 @@ impl Group {
     pub fn batch_rows(&self, most: usize) -> usize {
         const BATCH_BYTES: usize = 32 << 20;
         let chunks = self.file.group_metadata(self.index).columns().iter();
-        let bytes: i64 = chunks.map(|chunk| chunk.uncompressed_size().max(chunk.unencoded_byte_array_data_bytes().unwrap_or(0))).sum();
+        let bytes: i64 = chunks
+            .map(|chunk| chunk.uncompressed_size().max(chunk.unencoded_byte_array_data_bytes().unwrap_or(0)))
+            .sum();
         (BATCH_BYTES / (bytes as usize / self.rows().max(1)).max(1)).clamp(1, most)
     }
 
@@ -128,17 +132,24 @@ impl Group {
             .with_projection(ProjectionMask::roots(metadata.parquet_schema(), [root]))
             .with_batch_size(batch_rows);
         if ranges.first() != Some(&(0..self.rows())) {
-            builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), self.rows()));
+            builder =
+                builder.with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), self.rows()));
         }
         guarded(&self.file.location, || builder.build())
     }
 
     /// One column of the table, in arrays of `batch_rows` rows. It is null where the file lacks it.
-    pub fn decode(&self, column: usize, rows: Rows, batch_rows: usize) -> Result<impl Iterator<Item = Result<ArrayRef>> + Send + use<>> {
+    pub fn decode(
+        &self,
+        column: usize,
+        rows: Rows,
+        batch_rows: usize,
+    ) -> Result<impl Iterator<Item = Result<ArrayRef>> + Send + use<>> {
         let file = self.file.clone();
         let ranges = self.ranges(rows);
         let count: usize = ranges.iter().map(Range::len).sum();
-        let mut reader = file.roots[column].filter(|_| count > 0).map(|root| self.reader(root, ranges, batch_rows)).transpose()?;
+        let mut reader =
+            file.roots[column].filter(|_| count > 0).map(|root| self.reader(root, ranges, batch_rows)).transpose()?;
         let mut positions = (file.table.shape.columns[column].role == Role::RowId).then(|| self.positions(rows));
         Ok((0..count).step_by(batch_rows).map(move |done| {
             let length = batch_rows.min(count - done);
@@ -206,13 +217,20 @@ fn is_ancient(array: &ArrayRef) -> bool {
     const JANUARY_1_1900: i64 = -2_208_988_800_000_000;
     match array.data_type() {
         DataType::Date32 => array.as_primitive::<Date32Type>().iter().flatten().any(|day| day < OCTOBER_15_1582),
-        DataType::Timestamp(_, Some(_)) => array.as_primitive::<TimestampMicrosecondType>().iter().flatten().any(|time| time < JANUARY_1_1900),
+        DataType::Timestamp(_, Some(_)) => {
+            array.as_primitive::<TimestampMicrosecondType>().iter().flatten().any(|time| time < JANUARY_1_1900)
+        }
         _ => array.to_data().child_data().iter().any(|child| is_ancient(&arrow::array::make_array(child.clone()))),
     }
 }
 
 /// Fills in what the log knows of a column.
-fn completed(file: &DataFile, column: usize, stored: ArrayRef, positions: impl Iterator<Item = u64>) -> Result<ArrayRef> {
+fn completed(
+    file: &DataFile,
+    column: usize,
+    stored: ArrayRef,
+    positions: impl Iterator<Item = u64>,
+) -> Result<ArrayRef> {
     let ours = &file.table.shape.columns[column];
     let values = || stored.as_primitive::<Int64Type>().iter();
     Ok(match ours.role {
@@ -222,9 +240,13 @@ fn completed(file: &DataFile, column: usize, stored: ArrayRef, positions: impl I
             arrow::compute::take(&value, &UInt32Array::from(vec![0; stored.len()]), None)?
         }
         Role::RowId => {
-            let id = |(stored, position): (Option<i64>, u64)| stored.or(file.add.base_row_id.map(|base| base + position as i64));
+            let id = |(stored, position): (Option<i64>, u64)| {
+                stored.or(file.add.base_row_id.map(|base| base + position as i64))
+            };
             Arc::new(values().zip(positions).map(id).collect::<Int64Array>())
         }
-        Role::RowCommitVersion => Arc::new(values().map(|stored| stored.or(file.add.default_row_commit_version)).collect::<Int64Array>()),
+        Role::RowCommitVersion => {
+            Arc::new(values().map(|stored| stored.or(file.add.default_row_commit_version)).collect::<Int64Array>())
+        }
     })
 }

@@ -79,8 +79,12 @@ pub fn wider(a: &Type, b: &Type) -> Option<Type> {
         (Type::Void, other) | (other, Type::Void) => other.clone(),
         (Type::Date, Type::Timestamp) | (Type::Timestamp, Type::Date) => Type::Timestamp,
         (Type::Struct(a), Type::Struct(b)) => Type::Struct(union(a, b).ok()?),
-        (Type::Array { element: a, .. }, Type::Array { element: b, .. }) => Type::Array { element: wider(a, b)?.into(), nullable: true },
-        _ if [a, b].iter().all(|kind| floating(kind) || digits(kind).is_some()) && (floating(a) || floating(b)) => Type::Double,
+        (Type::Array { element: a, .. }, Type::Array { element: b, .. }) => {
+            Type::Array { element: wider(a, b)?.into(), nullable: true }
+        }
+        _ if [a, b].iter().all(|kind| floating(kind) || digits(kind).is_some()) && (floating(a) || floating(b)) => {
+            Type::Double
+        }
         (Type::Decimal(..), _) | (_, Type::Decimal(..)) => {
             let ((a_whole, a_scale), (b_whole, b_scale)) = (digits(a)?, digits(b)?);
             let scale = a_scale.max(b_scale);
@@ -95,7 +99,9 @@ pub fn union(a: &[Field], b: &[Field]) -> Result<Vec<Field>, String> {
     let mut fields = a.to_vec();
     for field in b {
         match find(&fields, &field.name) {
-            Some(known) => fields[known].kind = wider(&fields[known].kind, &field.kind).ok_or_else(|| field.name.clone())?,
+            Some(known) => {
+                fields[known].kind = wider(&fields[known].kind, &field.kind).ok_or_else(|| field.name.clone())?
+            }
             None => fields.push(field.clone()),
         }
     }
@@ -117,11 +123,15 @@ fn add_json(kind: &mut Type, value: &Value) -> Result<(), String> {
         *kind = seen.clone();
     }
     match (&mut *kind, value) {
-        (Type::Array { element, .. }, Value::Array(values)) => values.iter().try_for_each(|value| add_json(element, value)),
+        (Type::Array { element, .. }, Value::Array(values)) => {
+            values.iter().try_for_each(|value| add_json(element, value))
+        }
         (Type::Struct(fields), Value::Object(members)) => members.iter().try_for_each(|(name, value)| {
             let position = match fields.iter().position(|field| field.name == *name) {
                 Some(position) => position,
-                None if find(fields, name).is_some() => return Err(format!("the key `{name}` is also spelled in another letter case")),
+                None if find(fields, name).is_some() => {
+                    return Err(format!("the key `{name}` is also spelled in another letter case"));
+                }
                 None => {
                     fields.push(Field::new(name, Type::Void));
                     fields.len() - 1

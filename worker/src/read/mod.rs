@@ -5,9 +5,11 @@ mod group;
 pub mod infer;
 mod pages;
 pub mod text;
+mod unicode;
 
 pub use file::{DataFile, Prefetch, footer, parse_footer};
 pub use group::{Group, Pieces, Rows};
+pub use unicode::as_utf8;
 
 use crate::Resources;
 use dredge_common::Result;
@@ -29,7 +31,12 @@ pub struct Table {
 impl Table {
     pub fn new(resources: &Arc<Resources>, layout: &Layout) -> Result<Arc<Self>> {
         let root = resources.stores.locate(&layout.root)?;
-        Ok(Arc::new(Self { resources: resources.clone(), root, shape: Shape::new(layout)?, bytes_read: AtomicU64::new(0) }))
+        Ok(Arc::new(Self {
+            resources: resources.clone(),
+            root,
+            shape: Shape::new(layout)?,
+            bytes_read: AtomicU64::new(0),
+        }))
     }
 
     /// The bytes fetched since the last call.

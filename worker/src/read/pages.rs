@@ -6,14 +6,16 @@
 use super::file::{DataFile, corrupt, guarded};
 use bytes::Bytes;
 use dredge_common::Result;
+use parquet::DecodeResult;
 use parquet::basic::Type as Physical;
 use parquet::bloom_filter::Sbbf;
 use parquet::column::page::PageReader;
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{ColumnChunkMetaData, OffsetIndexBuilder, PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
+use parquet::file::metadata::{
+    ColumnChunkMetaData, OffsetIndexBuilder, PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder,
+};
 use parquet::file::page_index::column_index::ColumnIndexMetaData;
-use parquet::DecodeResult;
 use parquet::file::page_index::offset_index::OffsetIndexMetaData;
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
@@ -38,7 +40,13 @@ pub fn same_form(chunk: &ColumnChunkMetaData, wanted: &ColumnDescPtr, by_id: boo
 }
 
 /// `None` if no offset index can be had for the chunk, whose stored bytes are `bytes`.
-pub fn describe(file: &DataFile, group: usize, leaf: usize, wanted: &ColumnDescPtr, bytes: &Bytes) -> Result<Option<ColumnCloseResult>> {
+pub fn describe(
+    file: &DataFile,
+    group: usize,
+    leaf: usize,
+    wanted: &ColumnDescPtr,
+    bytes: &Bytes,
+) -> Result<Option<ColumnCloseResult>> {
     let (chunk, rows) = (file.group_metadata(group).column(leaf), file.group_metadata(group).num_rows() as usize);
     let (column_index, offset_index) = match stored_indexes(file, group, leaf) {
         Some(indexes) => indexes,
@@ -76,7 +84,11 @@ pub fn describe(file: &DataFile, group: usize, leaf: usize, wanted: &ColumnDescP
     }))
 }
 
-fn stored_indexes(file: &DataFile, group: usize, leaf: usize) -> Option<(Option<ColumnIndexMetaData>, OffsetIndexMetaData)> {
+fn stored_indexes(
+    file: &DataFile,
+    group: usize,
+    leaf: usize,
+) -> Option<(Option<ColumnIndexMetaData>, OffsetIndexMetaData)> {
     let indexed = file.indexed.get_or_init(|| load_indexes(file)).as_ref()?;
     let offsets = indexed.offset_index()?.get(group)?.get(leaf).filter(|index| !index.page_locations().is_empty())?;
     let bounds = indexed.column_index().and_then(|index| index.get(group)?.get(leaf));

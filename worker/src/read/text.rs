@@ -33,11 +33,6 @@ impl Read for Sequential {
     }
 }
 
-/// Drops a byte order mark, and converts UTF-16 that has one.
-pub fn as_utf8(bytes: impl Read + Send) -> impl Read + Send {
-    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
-}
-
 fn open(file: &Location, size: u64) -> Result<impl BufRead + Send + use<>> {
     let mut raw = BufReader::new(Sequential { file: file.clone(), unread: 0..size, buffer: Bytes::new() });
     let plain: Box<dyn Read + Send> = match raw.fill_buf()? {
@@ -45,8 +40,8 @@ fn open(file: &Location, size: u64) -> Result<impl BufRead + Send + use<>> {
         [b'P', b'A', b'R', b'1', ..] => fail!(Request, "{file} is a Parquet file; read it as parquet.`…`"),
         _ => Box::new(raw),
     };
-    let mut text = BufReader::with_capacity(1 << 16, as_utf8(plain));
-    if text.fill_buf().map_err(|error| malformed(file, error))?.contains(&0) {
+    let mut text = BufReader::with_capacity(1 << 16, super::as_utf8(plain).map_err(|error| unreadable(file, error))?);
+    if text.fill_buf().map_err(|error| unreadable(file, error))?.contains(&0) {
         return Err(malformed(file, "it is not text, or is UTF-16 without a byte order mark; save it as UTF-8"));
     }
     Ok(text)
@@ -68,13 +63,22 @@ fn unreadable(file: &Location, error: std::io::Error) -> Error {
 fn delimiter(start: &[u8]) -> u8 {
     let unquoted = start.trim_ascii_start().split(|byte| *byte == b'"').step_by(2).flatten();
     let line: Vec<u8> = unquoted.copied().take_while(|byte| !b"\r\n".contains(byte)).collect();
-    b"|\t;,".iter().copied().max_by_key(|candidate| line.iter().filter(|byte| *byte == candidate).count()).unwrap_or(b',')
+    b"|\t;,"
+        .iter()
+        .copied()
+        .max_by_key(|candidate| line.iter().filter(|byte| *byte == candidate).count())
+        .unwrap_or(b',')
 }
 
 /// A CSV file's column names, and its records.
-pub(super) fn csv(file: &Location, size: u64, header: bool) -> Result<(Vec<String>, impl Iterator<Item = Result<csv::StringRecord>> + Send + use<>)> {
+pub(super) fn csv(
+    file: &Location,
+    size: u64,
+    header: bool,
+) -> Result<(Vec<String>, impl Iterator<Item = Result<csv::StringRecord>> + Send + use<>)> {
     let mut text = open(file, size)?;
-    let mut reader = csv::ReaderBuilder::new().delimiter(delimiter(text.fill_buf()?)).has_headers(header).from_reader(text);
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(delimiter(text.fill_buf()?)).has_headers(header).from_reader(text);
     let file = file.clone();
     let explain = move |error: csv::Error| {
         let line = error.position().map_or(1, csv::Position::line);
@@ -133,12 +137,20 @@ fn csv_batch(names: &[String], records: &[csv::StringRecord], schema: &SchemaRef
         conform(&(Arc::new(texts.finish()) as ArrayRef), field.data_type(), Matching::Name)
     };
     let options = RecordBatchOptions::new().with_row_count(Some(records.len()));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), schema.fields().iter().map(column).collect::<Result<_>>()?, &options)?)
+    Ok(RecordBatch::try_new_with_options(
+        schema.clone(),
+        schema.fields().iter().map(column).collect::<Result<_>>()?,
+        &options,
+    )?)
 }
 
 fn json_batch(records: &[Value], schema: &SchemaRef) -> Result<RecordBatch> {
     if schema.fields().is_empty() {
-        return Ok(RecordBatch::try_new_with_options(schema.clone(), vec![], &RecordBatchOptions::new().with_row_count(Some(records.len())))?);
+        return Ok(RecordBatch::try_new_with_options(
+            schema.clone(),
+            vec![],
+            &RecordBatchOptions::new().with_row_count(Some(records.len())),
+        )?);
     }
     let mut decoder = arrow::json::ReaderBuilder::new(schema.clone()).with_coerce_primitive(true).build_decoder()?;
     decoder.serialize(records)?;
@@ -146,7 +158,12 @@ fn json_batch(records: &[Value], schema: &SchemaRef) -> Result<RecordBatch> {
 }
 
 /// Some columns of a text file.
-pub fn read(table: &Arc<Table>, add: &Arc<Add>, format: Format, columns: &[usize]) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
+pub fn read(
+    table: &Arc<Table>,
+    add: &Arc<Add>,
+    format: Format,
+    columns: &[usize],
+) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
     let file = table.resources.stores.logged(&table.root, &add.path)?;
     let schema = table.shape.physical_schema(columns);
     table.count_read(add.size);
@@ -157,7 +174,9 @@ pub fn read(table: &Arc<Table>, add: &Arc<Add>, format: Format, columns: &[usize
         }
         _ => {
             let records = batched(json(&file, add.size)?);
-            Box::new(records.map(move |records| json_batch(&records?, &schema).map_err(|error| malformed(&file, error))))
+            Box::new(
+                records.map(move |records| json_batch(&records?, &schema).map_err(|error| malformed(&file, error))),
+            )
         }
     };
     let (table, add, columns) = (table.clone(), add.clone(), columns.to_vec());

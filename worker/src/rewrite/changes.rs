@@ -94,11 +94,19 @@ impl Changes {
     /// The stored values of the rows that some changes touch.
     pub fn old_values(&self, group: &Group, column: usize, changes: &[usize]) -> Result<ArrayRef> {
         let start = group.file.positions(group.index).start;
-        group.gather(column, &changes.iter().map(|change| (self.positions[*change] - start) as usize).collect::<Vec<_>>())
+        group.gather(
+            column,
+            &changes.iter().map(|change| (self.positions[*change] - start) as usize).collect::<Vec<_>>(),
+        )
     }
 
     /// The values of the same rows afterwards. `old` is asked for only if some row keeps its value.
-    pub fn new_values(&self, column: usize, changes: &[usize], old: impl FnOnce() -> Result<ArrayRef>) -> Result<ArrayRef> {
+    pub fn new_values(
+        &self,
+        column: usize,
+        changes: &[usize],
+        old: impl FnOnce() -> Result<ArrayRef>,
+    ) -> Result<ArrayRef> {
         let set = self.setting(column, changes.iter().copied());
         match &self.values[column] {
             Some(values) if set.len() == changes.len() => rows_at(values, changes),
@@ -124,7 +132,12 @@ impl Changes {
     }
 
     /// `old` with some rows, ascending, replaced by a change's value or, for `None`, left out.
-    pub fn edited(&self, column: usize, old: &ArrayRef, edits: impl Iterator<Item = (usize, Option<usize>)>) -> Result<ArrayRef> {
+    pub fn edited(
+        &self,
+        column: usize,
+        old: &ArrayRef,
+        edits: impl Iterator<Item = (usize, Option<usize>)>,
+    ) -> Result<ArrayRef> {
         let mut edits = edits.peekable();
         if edits.peek().is_none() {
             return Ok(old.clone());

@@ -65,7 +65,9 @@ impl Rewriter<'_> {
             let within = changes.within(&file.positions(index));
             let updates: Vec<usize> = within.clone().filter(|change| !changes.is_delete(*change)).collect();
             if !within.is_empty() {
-                let unknown = |column: &usize| self.feed.is_some() || changes.setting(*column, updates.iter().copied()).len() < updates.len();
+                let unknown = |column: &usize| {
+                    self.feed.is_some() || changes.setting(*column, updates.iter().copied()).len() < updates.len()
+                };
                 let columns: Vec<usize> = file.table.shape.every_column().into_iter().filter(unknown).collect();
                 self.emit(&Group::fetch(file, index, &columns)?, changes, within, &updates)?;
             }
@@ -90,14 +92,17 @@ impl Rewriter<'_> {
             self.emit(&group, changes, within.clone(), &moves)?;
             let staying = group.live_rows() - within.clone().filter(|change| changes.is_gone(*change)).count();
             if staying > 0 {
-                let column = |&column: &usize| match staying == group.rows() && changes.keeps(&group, column, within.clone())? {
+                let column = |&column: &usize| match staying == group.rows()
+                    && changes.keeps(&group, column, within.clone())?
+                {
                     true => Ok((Chunks::carried(target, &group, column)?, None)),
                     false => {
                         let is_set = !changes.setting(column, within.clone()).is_empty();
                         Ok((encode_edited(target, &group, column, changes, within.clone())?, is_set.then_some(column)))
                     }
                 };
-                let (columns, set): (Vec<Chunks>, Vec<Option<usize>>) = stored.par_iter().with_max_len(1).map(column).collect::<Result<_>>()?;
+                let (columns, set): (Vec<Chunks>, Vec<Option<usize>>) =
+                    stored.par_iter().with_max_len(1).map(column).collect::<Result<_>>()?;
                 altered.extend(set.into_iter().flatten());
                 writer.append(columns)?;
             }
@@ -117,12 +122,15 @@ impl Rewriter<'_> {
         // Steps keep a large update's rows from all being in memory at once.
         let step = group.batch_rows(256 << 10);
         for rows in displaced.chunks(step) {
-            self.displaced.write(batch(&|column| changes.new_values(column, rows, || changes.old_values(group, column, rows)))?)?;
+            self.displaced.write(batch(&|column| {
+                changes.new_values(column, rows, || changes.old_values(group, column, rows))
+            })?)?;
         }
         let Some((feed, writer)) = &mut self.feed else { return Ok(()) };
         let (deletes, updates): (Vec<usize>, Vec<usize>) = within.partition(|change| changes.is_delete(*change));
         for rows in deletes.chunks(step) {
-            writer.write(feed.changes(&batch(&|column| changes.old_values(group, column, rows))?, ChangeKind::Delete)?)?;
+            writer
+                .write(feed.changes(&batch(&|column| changes.old_values(group, column, rows))?, ChangeKind::Delete)?)?;
         }
         for rows in updates.chunks(step) {
             let old = batch(&|column| changes.old_values(group, column, rows))?;
@@ -144,7 +152,13 @@ impl Rewriter<'_> {
 }
 
 /// A column of a row group, with new values put in and the rows that are gone left out.
-fn encode_edited(target: &Target, group: &Group, column: usize, changes: &Changes, within: Range<usize>) -> Result<Chunks> {
+fn encode_edited(
+    target: &Target,
+    group: &Group,
+    column: usize,
+    changes: &Changes,
+    within: Range<usize>,
+) -> Result<Chunks> {
     let first = group.file.positions(group.index).start;
     let row = |change: usize| (changes.positions[change] - first) as usize;
     let mut edits: Vec<(usize, Option<usize>)> = group.deleted.iter().map(|row| (*row, None)).collect();

@@ -49,8 +49,12 @@ fn has_floats(kind: &Type) -> bool {
 fn note_nans(found: &mut [bool], array: &ArrayRef) {
     for (found, leaf) in found.iter_mut().zip(encoding::leaves(array)) {
         *found |= match leaf.data_type() {
-            DataType::Float32 => leaf.as_primitive::<Float32Type>().values().iter().fold(false, |nan, value| nan | value.is_nan()),
-            DataType::Float64 => leaf.as_primitive::<Float64Type>().values().iter().fold(false, |nan, value| nan | value.is_nan()),
+            DataType::Float32 => {
+                leaf.as_primitive::<Float32Type>().values().iter().fold(false, |nan, value| nan | value.is_nan())
+            }
+            DataType::Float64 => {
+                leaf.as_primitive::<Float64Type>().values().iter().fold(false, |nan, value| nan | value.is_nan())
+            }
             _ => false,
         };
     }
@@ -80,10 +84,13 @@ impl Chunks {
                 None => chunk.compression() != Compression::UNCOMPRESSED,
             };
             let kind = shape.follow(&path).filter(|_| target.stats_columns.contains(&path)).map(|(_, kind)| kind);
-            let bounded = |kind: &Type| summary(chunk, kind, false).is_some_and(|summary| !summary.open_below || *kind == Type::Binary);
+            let bounded = |kind: &Type| {
+                summary(chunk, kind, false).is_some_and(|summary| !summary.open_below || *kind == Type::Binary)
+            };
             compressed && kind.is_none_or(|kind| kind.is_nested() || bounded(kind))
         };
-        let Some(chunks) = group.chunks_as(column, target.leaves(column))?.filter(|chunks| chunks.iter().all(serves)) else {
+        let Some(chunks) = group.chunks_as(column, target.leaves(column))?.filter(|chunks| chunks.iter().all(serves))
+        else {
             return Ok(None);
         };
         let mut nans = vec![false; chunks.len()];
@@ -133,7 +140,8 @@ impl<'t> ColumnEncoder<'t> {
         }
         let sample = std::mem::take(&mut self.sample);
         let leaves: Vec<Vec<ArrayRef>> = sample.iter().map(encoding::leaves).collect();
-        let mut properties = WriterProperties::builder().set_compression(self.target.compression).set_write_batch_size(4096);
+        let mut properties =
+            WriterProperties::builder().set_compression(self.target.compression).set_write_batch_size(4096);
         for (index, leaf) in self.target.leaves(self.column).iter().enumerate() {
             let arrays: Vec<&ArrayRef> = leaves.iter().map(|leaves| &leaves[index]).collect();
             let choice = encoding::choose(&arrays, !self.target.output.plain_integers);
@@ -166,7 +174,8 @@ impl<'t> ColumnEncoder<'t> {
 
     pub fn finish(mut self) -> Result<Chunks> {
         self.start()?;
-        let chunks = self.writers.into_iter().zip(self.nans).map(|(writer, nan)| Ok((Chunk::Encoded(writer.close()?), nan)));
+        let chunks =
+            self.writers.into_iter().zip(self.nans).map(|(writer, nan)| Ok((Chunk::Encoded(writer.close()?), nan)));
         chunks.collect::<Result<_>>().map(Chunks)
     }
 }

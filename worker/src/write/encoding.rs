@@ -74,7 +74,8 @@ fn for_integers(values: &[i64]) -> Choice {
     const BLOCK: usize = 32;
     let steps: Vec<i64> = values.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
     let block_bits = |block: &[i64]| {
-        let (low, high) = block.iter().fold((i64::MAX, i64::MIN), |(low, high), step| (low.min(*step), high.max(*step)));
+        let (low, high) =
+            block.iter().fold((i64::MAX, i64::MIN), |(low, high), step| (low.min(*step), high.max(*step)));
         f64::from(64 - high.abs_diff(low).leading_zeros()) * block.len() as f64
     };
     let delta_bits = steps.chunks(BLOCK).map(block_bits).sum::<f64>() / steps.len().max(1) as f64;
@@ -95,14 +96,16 @@ mod tests {
     fn the_data_decides() {
         let mut random = rand::rngs::StdRng::seed_from_u64(1);
         let mut integers = |value: &dyn Fn(i64, i64) -> i64, allow_delta| {
-            let array: ArrayRef = Arc::new((0..5000).map(|row| value(row, random.random_range(0..1 << 40))).collect::<Int64Array>());
+            let array: ArrayRef =
+                Arc::new((0..5000).map(|row| value(row, random.random_range(0..1 << 40))).collect::<Int64Array>());
             choose(&[&array], allow_delta)
         };
         assert_eq!(integers(&|row, _| row / 4, true), Choice::Delta);
         assert_eq!(integers(&|_, random| random % 50 * 1_000_003, true), Choice::Dictionary);
         assert_eq!(integers(&|_, random| random, false), Choice::Plain);
         let strings = |kinds: usize| {
-            let array: ArrayRef = Arc::new(StringViewArray::from_iter_values((0..5000).map(|row| format!("s{}", row % kinds))));
+            let array: ArrayRef =
+                Arc::new(StringViewArray::from_iter_values((0..5000).map(|row| format!("s{}", row % kinds))));
             choose(&[&array], true)
         };
         assert_eq!((strings(7), strings(5000)), (Choice::Dictionary, Choice::Plain));

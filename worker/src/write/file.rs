@@ -45,7 +45,11 @@ impl<'t> FileWriter<'t> {
         let properties = Arc::new(WriterProperties::builder().build());
         let paths: Vec<ColumnPath> = target.parquet.columns().iter().map(|leaf| leaf.path().parts().to_vec()).collect();
         Ok(Self {
-            writer: SerializedFileWriter::new(Counted { upload, bytes: 0 }, target.parquet.root_schema_ptr(), properties)?,
+            writer: SerializedFileWriter::new(
+                Counted { upload, bytes: 0 },
+                target.parquet.root_schema_ptr(),
+                properties,
+            )?,
             summaries: paths.iter().map(|path| target.stats_columns.contains(path).then(Summary::default)).collect(),
             partition: partition.clone(),
             rows: 0,
@@ -87,7 +91,8 @@ impl<'t> FileWriter<'t> {
         upload.into_inner().map_err(std::io::IntoInnerError::into_error)?.finish()?;
         let shape = &self.target.table.shape;
         let columns = self.paths.iter().zip(&self.summaries);
-        let columns: Vec<_> = columns.filter_map(|(path, summary)| Some((path, shape.follow(path)?.1, summary.as_ref()?))).collect();
+        let columns: Vec<_> =
+            columns.filter_map(|(path, summary)| Some((path, shape.follow(path)?.1, summary.as_ref()?))).collect();
         let add = Add {
             path: encode_path(&self.path),
             partition_values: self.partition,

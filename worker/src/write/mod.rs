@@ -25,7 +25,8 @@ pub fn insert(target: &Target, batches: impl Iterator<Item = Result<RecordBatch>
     let shape = &target.table.shape;
     let schema = shape.physical_schema(&shape.every_column());
     let feed = change_feed.then(|| target.change_feed()).transpose()?;
-    let (mut rows, mut changes) = (PartitionedWriter::new(target)?, feed.as_ref().map(PartitionedWriter::new).transpose()?);
+    let (mut rows, mut changes) =
+        (PartitionedWriter::new(target)?, feed.as_ref().map(PartitionedWriter::new).transpose()?);
     for batch in batches {
         let batch = batch?;
         let column = |(position, column): (usize, &dredge_common::schema::Column)| {
@@ -35,7 +36,8 @@ pub fn insert(target: &Target, batches: impl Iterator<Item = Result<RecordBatch>
             };
             check_not_null(column, &array).map(|()| array)
         };
-        let batch = RecordBatch::try_new(schema.clone(), shape.columns.iter().enumerate().map(column).collect::<Result<_>>()?)?;
+        let batch =
+            RecordBatch::try_new(schema.clone(), shape.columns.iter().enumerate().map(column).collect::<Result<_>>()?)?;
         if let Some((changes, feed)) = changes.as_mut().zip(feed.as_ref()) {
             changes.write(feed.changes(&batch, ChangeKind::Insert)?)?;
         }

@@ -35,8 +35,12 @@ fn check(name: &str, kind: &Type, nullable: bool, array: &ArrayRef) -> Result<()
             }
             check(&name, &field.kind, field.nullable, part)
         }),
-        Type::Array { element, nullable } => check(&format!("{name}.element"), element, *nullable, present.as_list::<i32>().values()),
-        Type::Map { value, nullable, .. } => check(&format!("{name}.value"), value, *nullable, present.as_map().values()),
+        Type::Array { element, nullable } => {
+            check(&format!("{name}.element"), element, *nullable, present.as_list::<i32>().values())
+        }
+        Type::Map { value, nullable, .. } => {
+            check(&format!("{name}.value"), value, *nullable, present.as_map().values())
+        }
         _ => Ok(()),
     }
 }

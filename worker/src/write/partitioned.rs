@@ -58,7 +58,8 @@ pub struct PartitionedWriter<'t> {
 impl<'t> PartitionedWriter<'t> {
     pub fn new(target: &'t Target) -> Result<Self> {
         let shape = &target.table.shape;
-        let keys = shape.partitioning.iter().map(|&column| SortField::new(shape.columns[column].physical.data_type().clone()));
+        let keys =
+            shape.partitioning.iter().map(|&column| SortField::new(shape.columns[column].physical.data_type().clone()));
         Ok(Self {
             target,
             partitions: Vec::new(),
@@ -84,7 +85,10 @@ impl<'t> PartitionedWriter<'t> {
         if self.waiting_bytes > budget {
             self.spill()?;
         }
-        let writers = self.streaming.iter().filter_map(|&index| Some((self.partitions[index].writer.as_ref()?.open_bytes(), index)));
+        let writers = self
+            .streaming
+            .iter()
+            .filter_map(|&index| Some((self.partitions[index].writer.as_ref()?.open_bytes(), index)));
         if writers.clone().map(|(bytes, _)| bytes).sum::<u64>() > 2 * budget as u64
             && let Some(writer) = writers.max().and_then(|(_, largest)| self.partitions[largest].writer.as_mut())
         {
@@ -99,7 +103,11 @@ impl<'t> PartitionedWriter<'t> {
             let column = &shape.columns[position];
             let text = partition::format(batch.column(position), row, column)?;
             if text.is_none() && !column.field.nullable {
-                dredge_common::fail!(Data, "column `{}` is NOT NULL, and an empty partition value counts as null", column.field.name);
+                dredge_common::fail!(
+                    Data,
+                    "column `{}` is NOT NULL, and an empty partition value counts as null",
+                    column.field.name
+                );
             }
             Ok((column.physical.name().clone(), text))
         };
@@ -111,7 +119,8 @@ impl<'t> PartitionedWriter<'t> {
     }
 
     fn split(&mut self, batch: RecordBatch) -> Result<Vec<(usize, RecordBatch)>> {
-        let keys: Vec<_> = self.target.table.shape.partitioning.iter().map(|&column| batch.column(column).clone()).collect();
+        let keys: Vec<_> =
+            self.target.table.shape.partitioning.iter().map(|&column| batch.column(column).clone()).collect();
         if keys.is_empty() {
             return Ok(vec![(self.partition_of(&batch, 0)?, batch)]);
         }
@@ -153,7 +162,8 @@ impl<'t> PartitionedWriter<'t> {
             return Ok(());
         }
         if partition.writer.is_none() && self.streaming.len() < OPEN_WRITERS {
-            partition.writer = Some(RollingWriter::new(self.target, partition.values.clone(), self.target.output.target_size));
+            partition.writer =
+                Some(RollingWriter::new(self.target, partition.values.clone(), self.target.output.target_size));
             self.streaming.push(index);
         }
         if let Some(mut writer) = partition.writer.take() {
@@ -166,7 +176,12 @@ impl<'t> PartitionedWriter<'t> {
 
     fn spill(&mut self) -> Result<()> {
         let folder = &self.target.table.resources.spill_dir;
-        let failure = |error| Error::new(Kind::Storage, format!("cannot spill to {}: {error}; choose another --spill-dir", folder.display()));
+        let failure = |error| {
+            Error::new(
+                Kind::Storage,
+                format!("cannot spill to {}: {error}; choose another --spill-dir", folder.display()),
+            )
+        };
         let file = match &mut self.spill {
             Some(file) => file,
             none => none.insert(tempfile::tempfile_in(folder).map_err(failure)?),
@@ -187,7 +202,9 @@ impl<'t> PartitionedWriter<'t> {
         let (target, spill) = (self.target, self.spill.as_ref());
         let finish = |mut partition: Partition<'t>| {
             let waiting = partition.take_waiting();
-            let mut writer = partition.writer.unwrap_or_else(|| RollingWriter::new(target, partition.values, target.output.target_size));
+            let mut writer = partition
+                .writer
+                .unwrap_or_else(|| RollingWriter::new(target, partition.values, target.output.target_size));
             let mut step = Vec::new();
             for (range, file) in partition.spilled.iter().zip(spill.into_iter().cycle()) {
                 let mut stream = vec![0; (range.end - range.start) as usize];

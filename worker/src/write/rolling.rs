@@ -29,7 +29,17 @@ pub struct RollingWriter<'t> {
 impl<'t> RollingWriter<'t> {
     /// Starts a new file whenever one has reached about `file_bytes`.
     pub fn new(target: &'t Target, partition: NullableMap, file_bytes: u64) -> Self {
-        Self { target, partition, tags: None, file_bytes, file: None, encoders: Vec::new(), open_rows: 0, closed_rows: 0, closed_bytes: 0 }
+        Self {
+            target,
+            partition,
+            tags: None,
+            file_bytes,
+            file: None,
+            encoders: Vec::new(),
+            open_rows: 0,
+            closed_rows: 0,
+            closed_bytes: 0,
+        }
     }
 
     /// What the open row group holds in memory, roughly.
@@ -78,7 +88,10 @@ impl<'t> RollingWriter<'t> {
         if self.encoders.is_empty() {
             self.encoders = table.shape.stored.iter().map(|&column| ColumnEncoder::new(self.target, column)).collect();
         }
-        self.encoders.par_iter_mut().with_max_len(1).try_for_each(|encoder| feed(encoder).and_then(|()| encoder.start()))?;
+        self.encoders
+            .par_iter_mut()
+            .with_max_len(1)
+            .try_for_each(|encoder| feed(encoder).and_then(|()| encoder.start()))?;
         self.open_rows += rows;
         let group_bytes = GROUP_BYTES.min(table.resources.buffer_bytes()) as u64;
         if self.open_rows >= GROUP_ROWS || self.open_bytes() >= group_bytes || self.file_room() == 0 {
@@ -91,7 +104,8 @@ impl<'t> RollingWriter<'t> {
         if self.encoders.is_empty() {
             return Ok(());
         }
-        let columns: Vec<Chunks> = std::mem::take(&mut self.encoders).into_par_iter().map(ColumnEncoder::finish).collect::<Result<_>>()?;
+        let columns: Vec<Chunks> =
+            std::mem::take(&mut self.encoders).into_par_iter().map(ColumnEncoder::finish).collect::<Result<_>>()?;
         self.closed_rows += std::mem::take(&mut self.open_rows) as u64;
         self.closed_bytes += columns.iter().map(Chunks::bytes).sum::<u64>();
         self.append(columns)

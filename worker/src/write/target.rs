@@ -71,7 +71,12 @@ impl Target {
             0 => partition::folder(values, &self.table.shape),
             length => Alphanumeric.sample_string(&mut rand::rng(), length) + "/",
         };
-        let path = format!("{}{partition}{FILE_MARK}{}-{}.parquet", self.folder, self.output.stem, uuid::Uuid::new_v4().simple());
+        let path = format!(
+            "{}{partition}{FILE_MARK}{}-{}.parquet",
+            self.folder,
+            self.output.stem,
+            uuid::Uuid::new_v4().simple()
+        );
         self.outcome().written.push(path.clone());
         path
     }
@@ -83,8 +88,10 @@ impl Target {
     /// The target for this table's change data: its visible columns, then `_change_type`.
     pub fn change_feed(&self) -> Result<Self> {
         let fields = self.table.shape.schema.0.iter().cloned().chain([Field::new("_change_type", Type::String)]);
-        let layout = Layout { schema: Schema(fields.collect()).to_json(), row_tracking: None, ..self.output.layout.clone() };
-        let mut feed = Self::new(&self.table.resources, &Output { layout, stats_columns: Vec::new(), ..self.output.clone() })?;
+        let layout =
+            Layout { schema: Schema(fields.collect()).to_json(), row_tracking: None, ..self.output.layout.clone() };
+        let mut feed =
+            Self::new(&self.table.resources, &Output { layout, stats_columns: Vec::new(), ..self.output.clone() })?;
         feed.folder = "_change_data/";
         Ok(feed)
     }
@@ -106,7 +113,12 @@ impl Target {
     /// Takes over the files of a finished change feed.
     pub fn adopt_changes(&self, feed: Option<Self>) {
         let Some(mut outcome) = feed.map(Self::finish) else { return };
-        let change_file = |add: dredge_proto::Add| Cdc { path: add.path, partition_values: add.partition_values, size: add.size, data_change: false };
+        let change_file = |add: dredge_proto::Add| Cdc {
+            path: add.path,
+            partition_values: add.partition_values,
+            size: add.size,
+            data_change: false,
+        };
         outcome.change_files = outcome.added.drain(..).map(change_file).collect();
         self.outcome().absorb(outcome);
     }

@@ -5,7 +5,9 @@ use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, i256};
 use arrow::error::ArrowError;
 use datafusion::common::Result;
-use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
 use dredge_common::fail;
 use std::sync::Arc;
 
@@ -70,9 +72,9 @@ impl ScalarUDFImpl for Arithmetic {
             Add => "dredge_add",
             Subtract => "dredge_subtract",
             Multiply => "dredge_multiply",
-            Divide => "dredge_divide",
-            Remainder => "dredge_remainder",
-            IntegerDivide => "dredge_div",
+            Divide => super::DIVISIONS[0],
+            Remainder => super::DIVISIONS[1],
+            IntegerDivide => super::DIVISIONS[2],
         }
     }
 
@@ -85,7 +87,9 @@ impl ScalarUDFImpl for Arithmetic {
         let number = |own: &DataType, other: &DataType| match own {
             DataType::Null if other.is_numeric() => other.clone(),
             _ if own.is_unsigned_integer() || (own.is_string() && other.is_integer()) => DataType::Int64,
-            DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => DataType::Decimal128(*precision, *scale),
+            DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => {
+                DataType::Decimal128(*precision, *scale)
+            }
             _ if own.is_numeric() => own.clone(),
             _ => DataType::Float64,
         };
@@ -96,7 +100,9 @@ impl ScalarUDFImpl for Arithmetic {
             }
             if left == right && self.operation != Divide { left } else { DataType::Float64 }
         } else if left.is_decimal() || right.is_decimal() {
-            return Ok([left, right].map(|kind| DataType::Decimal128(digits(&kind).0 as u8, digits(&kind).1 as i8)).into());
+            return Ok([left, right]
+                .map(|kind| DataType::Decimal128(digits(&kind).0 as u8, digits(&kind).1 as i8))
+                .into());
         } else {
             match self.operation {
                 Divide => DataType::Float64,
@@ -146,7 +152,11 @@ impl ScalarUDFImpl for Arithmetic {
 fn check_divisors(operands: &[ArrayRef]) -> Result<(), ArrowError> {
     let divisors = arrow::compute::cast(&operands[1], &DataType::Float64)?;
     let mut divisors = divisors.as_primitive::<Float64Type>().iter().enumerate();
-    if divisors.any(|(row, divisor)| divisor == Some(0.0) && operands[0].is_valid(row)) { Err(ArrowError::DivideByZero) } else { Ok(()) }
+    if divisors.any(|(row, divisor)| divisor == Some(0.0) && operands[0].is_valid(row)) {
+        Err(ArrowError::DivideByZero)
+    } else {
+        Ok(())
+    }
 }
 
 fn decimal(operation: Operation, operands: &[ArrayRef]) -> Result<ArrayRef, ArrowError> {
@@ -157,8 +167,12 @@ fn decimal(operation: Operation, operands: &[ArrayRef]) -> Result<ArrayRef, Arro
     let (up1, up2) = (10i128.pow((aligned - s1) as u32), 10i128.pow((aligned - s2) as u32));
     let result: Decimal128Array = match operation {
         // Under 38 digits, the result type holds every result exactly.
-        Add if precision < 38 => arrow::compute::binary(left, right, |a, b| a.wrapping_mul(up1).wrapping_add(b.wrapping_mul(up2)))?,
-        Subtract if precision < 38 => arrow::compute::binary(left, right, |a, b| a.wrapping_mul(up1).wrapping_sub(b.wrapping_mul(up2)))?,
+        Add if precision < 38 => {
+            arrow::compute::binary(left, right, |a, b| a.wrapping_mul(up1).wrapping_add(b.wrapping_mul(up2)))?
+        }
+        Subtract if precision < 38 => {
+            arrow::compute::binary(left, right, |a, b| a.wrapping_mul(up1).wrapping_sub(b.wrapping_mul(up2)))?
+        }
         Multiply if precision < 38 => arrow::compute::binary(left, right, i128::wrapping_mul)?,
         _ => {
             let limit = 10i128.pow(precision.into());
@@ -168,7 +182,9 @@ fn decimal(operation: Operation, operands: &[ArrayRef]) -> Result<ArrayRef, Arro
                 }
                 let exact = wide(operation, (i256::from_i128(a), s1), (i256::from_i128(b), s2), scale.into());
                 let fitting = exact.and_then(i256::to_i128).filter(|result| result.unsigned_abs() < limit as u128);
-                fitting.ok_or_else(|| ArrowError::ArithmeticOverflow(format!("a result does not fit DECIMAL({precision},{scale})")))
+                fitting.ok_or_else(|| {
+                    ArrowError::ArithmeticOverflow(format!("a result does not fit DECIMAL({precision},{scale})"))
+                })
             })?
         }
     };
@@ -188,7 +204,8 @@ fn wide(operation: Operation, (a, s1): (i256, i32), (b, s2): (i256, i32), scale:
         Divide => (a, b, s1 - s2),
         IntegerDivide => return both().and_then(|(a, b)| a.checked_div(b)),
     };
-    let (numerator, denominator) = (numerator.checked_mul(power(scale - own_scale)?)?, denominator.checked_mul(power(own_scale - scale)?)?);
+    let (numerator, denominator) =
+        (numerator.checked_mul(power(scale - own_scale)?)?, denominator.checked_mul(power(own_scale - scale)?)?);
     if denominator == i256::ONE {
         return Some(numerator);
     }

@@ -9,7 +9,9 @@ use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, TimeUni
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::{Result as PlanResult, ScalarValue};
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
-use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
+};
 use dredge_common::schema::{Matching, Type, conform_with};
 use dredge_common::{Error, Kind, Result, fail};
 use std::sync::Arc;
@@ -56,17 +58,26 @@ fn check_castable(have: &DataType, wanted: &DataType, matching: Matching) -> Res
     let is_possible = match (have, wanted) {
         (DataType::Null, _) => true,
         (DataType::Struct(have), DataType::Struct(wanted)) if have.len() == wanted.len() => {
-            let partners: Option<Vec<usize>> = wanted.iter().enumerate().map(|(position, field)| matching.partner(have, position, field)).collect();
+            let partners: Option<Vec<usize>> =
+                wanted.iter().enumerate().map(|(position, field)| matching.partner(have, position, field)).collect();
             for (partner, field) in partners.iter().flatten().zip(wanted) {
                 check_castable(have[*partner].data_type(), field.data_type(), matching)?;
             }
             partners.is_some()
         }
-        (DataType::List(have) | DataType::LargeList(have) | DataType::FixedSizeList(have, _), DataType::List(wanted)) => {
+        (
+            DataType::List(have) | DataType::LargeList(have) | DataType::FixedSizeList(have, _),
+            DataType::List(wanted),
+        ) => {
             return check_castable(have.data_type(), wanted.data_type(), matching);
         }
-        (DataType::Map(have, _), DataType::Map(wanted, _)) if let (DataType::Struct(have), DataType::Struct(wanted)) = (have.data_type(), wanted.data_type()) => {
-            return have.iter().zip(wanted).try_for_each(|(have, wanted)| check_castable(have.data_type(), wanted.data_type(), matching));
+        (DataType::Map(have, _), DataType::Map(wanted, _))
+            if let (DataType::Struct(have), DataType::Struct(wanted)) = (have.data_type(), wanted.data_type()) =>
+        {
+            return have
+                .iter()
+                .zip(wanted)
+                .try_for_each(|(have, wanted)| check_castable(have.data_type(), wanted.data_type(), matching));
         }
         _ if have.is_nested() || wanted.is_nested() || wanted.is_null() => false,
         (DataType::Date32, number) | (number, DataType::Date32 | DataType::Binary) if number.is_numeric() => false,
@@ -105,28 +116,48 @@ fn texts(array: &ArrayRef, text: impl Fn(usize) -> String) -> ArrayRef {
 /// Spark's cast between two types that have no parts.
 pub fn convert(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
     let strict = arrow::compute::CastOptions { safe: false, ..Default::default() };
-    let arrows = |array: &dyn Array, wanted: &DataType| Ok::<_, Error>(arrow::compute::cast_with_options(array, wanted, &strict)?);
+    let arrows = |array: &dyn Array, wanted: &DataType| {
+        Ok::<_, Error>(arrow::compute::cast_with_options(array, wanted, &strict)?)
+    };
     let micros = DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()));
     const SECONDS: DataType = DataType::Decimal128(38, 6);
     match (array.data_type(), wanted) {
+        // Arrow's direct cast drops the high bits.
+        (DataType::Decimal256(..), _) if wanted.is_integer() => {
+            arrows(&arrows(array, &DataType::Decimal128(38, 0))?, wanted)
+        }
         (have, _) if is_arrows_cast(have, wanted) => arrows(array, wanted),
         (have, _) if have.is_string() && !wanted.is_binary() => {
             let views = arrows(array, &DataType::Utf8View)?;
             let trimmed: StringViewArray = views.as_string_view().iter().map(|text| text.map(str::trim)).collect();
-            if wanted.is_decimal() && trimmed.iter().flatten().any(|text| text.is_empty() || text.contains(['e', 'E'])) {
+            if wanted.is_decimal() && trimmed.iter().flatten().any(|text| text.is_empty() || text.contains(['e', 'E']))
+            {
                 return arrows(&arrows(&trimmed, &DataType::Float64)?, wanted);
             }
             arrows(&trimmed, wanted)
         }
         (DataType::Timestamp(..), _) if wanted.is_string() => {
             let pattern = Some("%Y-%m-%d %H:%M:%S%.6f");
-            let formatter = ArrayFormatter::try_new(array, &FormatOptions::new().with_timestamp_format(pattern).with_timestamp_tz_format(pattern))?;
-            arrows(&texts(array, |row| formatter.value(row).to_string().trim_end_matches('0').trim_end_matches('.').into()), wanted)
+            let formatter = ArrayFormatter::try_new(
+                array,
+                &FormatOptions::new().with_timestamp_format(pattern).with_timestamp_tz_format(pattern),
+            )?;
+            arrows(
+                &texts(array, |row| {
+                    formatter.value(row).to_string().trim_end_matches('0').trim_end_matches('.').into()
+                }),
+                wanted,
+            )
         }
-        (DataType::Timestamp(_, Some(_)), DataType::Timestamp(_, None)) => arrows(&convert(array, &DataType::Utf8View)?, wanted),
+        (DataType::Timestamp(_, Some(_)), DataType::Timestamp(_, None)) => {
+            arrows(&convert(array, &DataType::Utf8View)?, wanted)
+        }
         (DataType::Float32, _) if wanted.is_string() => {
             let numbers = array.as_primitive::<arrow::datatypes::Float32Type>();
-            arrows(&texts(array, |row| java_style(&format!("{:e}", numbers.value(row)), numbers.value(row).into())), wanted)
+            arrows(
+                &texts(array, |row| java_style(&format!("{:e}", numbers.value(row)), numbers.value(row).into())),
+                wanted,
+            )
         }
         (DataType::Float64, _) if wanted.is_string() => {
             let numbers = array.as_primitive::<Float64Type>();
@@ -136,10 +167,19 @@ pub fn convert(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
         (DataType::Timestamp(..), _) if wanted.is_numeric() => {
             let counts = arrows(&arrows(array, &micros)?, &DataType::Int64)?;
             let whole = |count: i64| if wanted.is_integer() { count - count.rem_euclid(1_000_000) } else { count };
-            arrows(&counts.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(|count| whole(count).into()).with_data_type(SECONDS), wanted)
+            arrows(
+                &counts
+                    .as_primitive::<Int64Type>()
+                    .unary::<_, Decimal128Type>(|count| whole(count).into())
+                    .with_data_type(SECONDS),
+                wanted,
+            )
         }
         (have, DataType::Timestamp(..)) if have.is_numeric() => {
-            let counts = arrows(array, &SECONDS)?.as_primitive::<Decimal128Type>().clone().with_data_type(DataType::Decimal128(38, 0));
+            let counts = arrows(array, &SECONDS)?
+                .as_primitive::<Decimal128Type>()
+                .clone()
+                .with_data_type(DataType::Decimal128(38, 0));
             arrows(&arrows(&arrows(&counts, &DataType::Int64)?, &micros)?, wanted)
         }
         _ => arrows(array, wanted),
@@ -152,7 +192,10 @@ fn convert_leniently(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
         Err(error) if error.kind == Kind::Data && array.len() == 1 => Ok(new_null_array(wanted, 1)),
         Err(error) if error.kind == Kind::Data && array.len() > 1 => {
             let half = array.len() / 2;
-            let halves = [convert_leniently(&array.slice(0, half), wanted)?, convert_leniently(&array.slice(half, array.len() - half), wanted)?];
+            let halves = [
+                convert_leniently(&array.slice(0, half), wanted)?,
+                convert_leniently(&array.slice(half, array.len() - half), wanted)?,
+            ];
             Ok(arrow::compute::concat(&[&halves[0], &halves[1]])?)
         }
         other => other,
@@ -191,7 +234,9 @@ impl ScalarUDFImpl for Cast {
         let (have, wanted) = (context.get_data_type(&arguments[0])?, context.get_data_type(&arguments[1])?);
         let is_plain_column = matches!(arguments[0], Expr::Column(_));
         Ok(match self.mode {
-            _ if have == wanted && (is_plain_column && !wanted.is_decimal() || self.mode == Mode::Strict) => ExprSimplifyResult::Simplified(arguments.swap_remove(0)),
+            _ if have == wanted && (is_plain_column && !wanted.is_decimal() || self.mode == Mode::Strict) => {
+                ExprSimplifyResult::Simplified(arguments.swap_remove(0))
+            }
             Mode::Strict if is_plain_column && is_arrows_cast(&have, &wanted) => {
                 ExprSimplifyResult::Simplified(datafusion::logical_expr::cast(arguments.swap_remove(0), wanted))
             }
@@ -207,7 +252,9 @@ impl ScalarUDFImpl for Cast {
             Mode::Store(matching) => conform_with(&array, wanted, matching, &stored),
         };
         let place = |error: Error| match call.args.get(2) {
-            Some(ColumnarValue::Scalar(name)) => error.within(format!("a value does not fit column `{name}` ({})", shown(wanted))),
+            Some(ColumnarValue::Scalar(name)) => {
+                error.within(format!("a value does not fit column `{name}` ({})", shown(wanted)))
+            }
             _ => error.within(format!("a value does not fit {}", shown(wanted))),
         };
         like_arguments(result.map_err(place)?, &call.args[..1])

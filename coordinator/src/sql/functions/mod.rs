@@ -11,8 +11,8 @@ pub use small::check;
 
 use arrow::array::ArrayRef;
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::ColumnarValue;
 use datafusion::execution::{FunctionRegistry, SessionState};
+use datafusion::logical_expr::ColumnarValue;
 use datafusion::logical_expr::planner::ExprPlanner;
 use dredge_common::Result;
 use std::sync::Arc;
@@ -21,6 +21,8 @@ pub const CAST: &str = "dredge_cast";
 pub const TRY_CAST: &str = "dredge_try_cast";
 pub const SUM_INPUT: &str = "dredge_sum_input";
 pub const SUM_RESULT: &str = "dredge_sum_result";
+pub const NEGATE: &str = "dredge_negate";
+pub const DIVISIONS: [&str; 3] = ["dredge_divide", "dredge_remainder", "dredge_div"];
 pub const TEMPORAL: &str = "dredge_temporal";
 
 pub fn register(state: &mut SessionState) -> Result<()> {

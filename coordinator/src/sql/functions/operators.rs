@@ -1,7 +1,6 @@
 //! Plans operators and field access by Spark's rules.
 
 use super::arithmetic::Operation;
-use super::cast;
 use arrow::datatypes::{DataType, Field};
 use datafusion::common::{Column, DFSchema, Result, ScalarValue, TableReference};
 use datafusion::functions::core::expr_fn::get_field;
@@ -14,27 +13,19 @@ use dredge_common::settings::suggestion;
 #[derive(Debug)]
 pub struct Operators;
 
-/// The type that a value takes to be compared with one of type `other`, where DataFusion would
-/// choose one that loses something.
-pub fn compared_as(own: &DataType, other: &DataType) -> Option<DataType> {
-    match (own, other) {
-        _ if own.is_string() && other.is_integer() => Some(DataType::Int64),
-        _ if own.is_string() && other.is_numeric() => Some(DataType::Float64),
-        (_, DataType::Date32 | DataType::Timestamp(..) | DataType::Boolean) if own.is_string() => Some(other.clone()),
-        (DataType::Date32, DataType::Timestamp(..)) | (DataType::Timestamp(_, None), DataType::Timestamp(_, Some(_))) => Some(other.clone()),
-        _ if own.is_numeric() && other.is_floating() && own != other => Some(DataType::Float64),
-        (DataType::Float32, _) if other.is_numeric() && own != other => Some(DataType::Float64),
-        _ => None,
-    }
-}
-
 /// A struct's field by its name in any letter case, or a map's value by its key.
 fn member(base: Expr, kind: &DataType, name: &str) -> Result<(Expr, DataType)> {
     match kind {
-        DataType::Struct(fields) => match fields.iter().find(|field| field.name().to_lowercase() == name.to_lowercase()) {
-            Some(field) => Ok((get_field(base, field.name().as_str()), field.data_type().clone())),
-            None => fail!(Request, "there is no field `{name}` in {base}.{}", suggestion(name, fields.iter().map(|field| field.name().as_str()))),
-        },
+        DataType::Struct(fields) => {
+            match fields.iter().find(|field| field.name().to_lowercase() == name.to_lowercase()) {
+                Some(field) => Ok((get_field(base, field.name().as_str()), field.data_type().clone())),
+                None => fail!(
+                    Request,
+                    "there is no field `{name}` in {base}.{}",
+                    suggestion(name, fields.iter().map(|field| field.name().as_str()))
+                ),
+            }
+        }
         DataType::Map(entry, _) if let DataType::Struct(pair) = entry.data_type() => {
             Ok((get_field(base, ScalarValue::Utf8View(Some(name.into()))), pair[1].data_type().clone()))
         }
@@ -44,7 +35,9 @@ fn member(base: Expr, kind: &DataType, name: &str) -> Result<(Expr, DataType)> {
 
 impl ExprPlanner for Operators {
     fn plan_binary_op(&self, expr: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
-        let (Ok(left), Ok(right)) = (expr.left.get_type(schema), expr.right.get_type(schema)) else { return Ok(PlannerResult::Original(expr)) };
+        let (Ok(left), Ok(right)) = (expr.left.get_type(schema), expr.right.get_type(schema)) else {
+            return Ok(PlannerResult::Original(expr));
+        };
         let operation = match expr.op {
             Op::Plus => Operation::Add,
             Op::Minus => Operation::Subtract,
@@ -52,10 +45,6 @@ impl ExprPlanner for Operators {
             Op::Divide => Operation::Divide,
             Op::Modulo => Operation::Remainder,
             Op::MyIntegerDivide => Operation::IntegerDivide,
-            Op::Eq | Op::NotEq | Op::Lt | Op::LtEq | Op::Gt | Op::GtEq | Op::Spaceship => {
-                let side = |side: Expr, own, other| compared_as(own, other).map_or(Ok(side.clone()), |kind| cast(side, &kind));
-                return Ok(PlannerResult::Original(RawBinaryExpr { op: expr.op, left: side(expr.left, &left, &right)?, right: side(expr.right, &right, &left)? }));
-            }
             _ => return Ok(PlannerResult::Original(expr)),
         };
         let is_number = |kind: &DataType| kind.is_numeric() || kind.is_string() || kind.is_null();
@@ -65,24 +54,38 @@ impl ExprPlanner for Operators {
         Ok(PlannerResult::Planned(operation.apply(as_operand(expr.left, &right), as_operand(expr.right, &left))))
     }
 
-    fn plan_field_access(&self, access: RawFieldAccessExpr, schema: &DFSchema) -> Result<PlannerResult<RawFieldAccessExpr>> {
+    fn plan_field_access(
+        &self,
+        access: RawFieldAccessExpr,
+        schema: &DFSchema,
+    ) -> Result<PlannerResult<RawFieldAccessExpr>> {
         let RawFieldAccessExpr { field_access, expr } = access;
         let field_access = match (field_access, expr.get_type(schema)?) {
             (GetFieldAccess::NamedStructField { ref name }, ref kind) if let Some(Some(name)) = name.try_as_str() => {
                 return Ok(PlannerResult::Planned(member(expr, kind, name)?.0));
             }
             // Spark counts elements from 0, DataFusion from 1.
-            (GetFieldAccess::ListIndex { key }, DataType::List(_)) => GetFieldAccess::ListIndex { key: super::small::index(expr.clone(), *key).into() },
+            (GetFieldAccess::ListIndex { key }, DataType::List(_)) => {
+                GetFieldAccess::ListIndex { key: super::small::index(expr.clone(), *key).into() }
+            }
             (other, _) => other,
         };
         Ok(PlannerResult::Original(RawFieldAccessExpr { field_access, expr }))
     }
 
-    fn plan_compound_identifier(&self, field: &Field, qualifier: Option<&TableReference>, names: &[String]) -> Result<PlannerResult<Vec<Expr>>> {
+    fn plan_compound_identifier(
+        &self,
+        field: &Field,
+        qualifier: Option<&TableReference>,
+        names: &[String],
+    ) -> Result<PlannerResult<Vec<Expr>>> {
         let column = (Expr::Column(Column::from((qualifier, field))), field.data_type().clone());
         // An error here would be swallowed, so it is left for `get_field` to raise.
         let found = names.iter().try_fold(column.clone(), |(base, kind), name| member(base, &kind, name));
-        Ok(PlannerResult::Planned(found.map_or_else(|_| names.iter().fold(column.0, |base, name| get_field(base, name.as_str())), |(expr, _)| expr)))
+        Ok(PlannerResult::Planned(found.map_or_else(
+            |_| names.iter().fold(column.0, |base, name| get_field(base, name.as_str())),
+            |(expr, _)| expr,
+        )))
     }
 }
 

@@ -1,12 +1,14 @@
 //! Functions of a few lines each: checked sums, row checks and array indexes.
 
-use super::{SUM_INPUT, SUM_RESULT, TEMPORAL, like_arguments};
+use super::{NEGATE, SUM_INPUT, SUM_RESULT, TEMPORAL, like_arguments};
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 use arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::Result as PlanResult;
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
-use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
+};
 use dredge_common::{Result, fail};
 use std::sync::Arc;
 
@@ -18,6 +20,8 @@ enum Purpose {
     SumResult,
     /// Reads a string as a time.
     Temporal,
+    /// Unlike DataFusion's minus, it does not wrap around.
+    Negate,
     Check,
     Index,
 }
@@ -35,7 +39,9 @@ fn function(purpose: Purpose) -> ScalarUDF {
 }
 
 pub fn all() -> Vec<ScalarUDF> {
-    [Purpose::SumInput, Purpose::SumResult, Purpose::Temporal, Purpose::Check, Purpose::Index].map(function).into()
+    [Purpose::SumInput, Purpose::SumResult, Purpose::Temporal, Purpose::Negate, Purpose::Check, Purpose::Index]
+        .map(function)
+        .into()
 }
 
 /// True, or an error with `message` and the named values of the first row for which `holds` is not.
@@ -53,8 +59,12 @@ pub fn index(array: Expr, index: Expr) -> Expr {
 const WIDE_INTEGER: u8 = 40;
 
 fn run_check(arguments: &[ArrayRef]) -> Result<ArrayRef> {
-    let Some(row) = arguments[0].as_boolean().iter().position(|holds| holds != Some(true)) else { return Ok(arguments[0].clone()) };
-    let shown = |array: &ArrayRef| Ok(ArrayFormatter::try_new(array, &FormatOptions::new().with_null("null"))?.value(row).to_string());
+    let Some(row) = arguments[0].as_boolean().iter().position(|holds| holds != Some(true)) else {
+        return Ok(arguments[0].clone());
+    };
+    let shown = |array: &ArrayRef| {
+        Ok(ArrayFormatter::try_new(array, &FormatOptions::new().with_null("null"))?.value(row).to_string())
+    };
     let texts = arguments[1..].iter().map(shown).collect::<Result<Vec<_>>>()?;
     let values: Vec<String> = texts[1..].chunks(2).map(|pair| pair.join(" = ")).collect();
     fail!(Data, "{}{}{}", texts[0], if values.is_empty() { "" } else { ": " }, values.join(", "))
@@ -63,10 +73,14 @@ fn run_check(arguments: &[ArrayRef]) -> Result<ArrayRef> {
 fn run_index(arguments: &[ArrayRef]) -> Result<ArrayRef> {
     let lists = arguments[0].as_list::<i32>();
     let shifted = |(row, index): (usize, Option<i64>)| match index.filter(|_| lists.is_valid(row)) {
-        Some(index) if !(0..lists.value_length(row).into()).contains(&index) => fail!(Data, "the index {index} is outside an array of {} elements", lists.value_length(row)),
+        Some(index) if !(0..lists.value_length(row).into()).contains(&index) => {
+            fail!(Data, "the index {index} is outside an array of {} elements", lists.value_length(row))
+        }
         index => Ok(index.map(|index| index + 1)),
     };
-    Ok(Arc::new(arguments[1].as_primitive::<Int64Type>().iter().enumerate().map(shifted).collect::<Result<Int64Array>>()?))
+    Ok(Arc::new(
+        arguments[1].as_primitive::<Int64Type>().iter().enumerate().map(shifted).collect::<Result<Int64Array>>()?,
+    ))
 }
 
 impl ScalarUDFImpl for Small {
@@ -75,6 +89,7 @@ impl ScalarUDFImpl for Small {
             Purpose::SumInput => SUM_INPUT,
             Purpose::SumResult => SUM_RESULT,
             Purpose::Temporal => TEMPORAL,
+            Purpose::Negate => NEGATE,
             Purpose::Check => "dredge_check",
             Purpose::Index => "dredge_index",
         }
@@ -91,10 +106,12 @@ impl ScalarUDFImpl for Small {
             (Purpose::Index, _) => DataType::Int64,
             (Purpose::SumInput, DataType::Int64) => DataType::Decimal256(WIDE_INTEGER - 10, 0),
             (Purpose::SumInput, DataType::Decimal128(29.., scale)) => DataType::Decimal256(WIDE_INTEGER, *scale),
-            (Purpose::SumInput, kind) if kind.is_string() || kind.is_null() => DataType::Float64,
+            (Purpose::SumInput | Purpose::Negate, kind) if kind.is_string() || kind.is_null() => DataType::Float64,
             (Purpose::SumResult, DataType::Decimal256(WIDE_INTEGER, _)) => DataType::Int64,
             (Purpose::SumResult, DataType::Decimal256(_, scale)) => DataType::Decimal128(38, *scale),
-            (Purpose::Temporal, kind) if kind.is_string() || kind.is_null() => DataType::Timestamp(TimeUnit::Microsecond, None),
+            (Purpose::Temporal, kind) if kind.is_string() || kind.is_null() => {
+                DataType::Timestamp(TimeUnit::Microsecond, None)
+            }
             (_, kind) => kind.clone(),
         })
     }
@@ -102,7 +119,9 @@ impl ScalarUDFImpl for Small {
     fn simplify(&self, mut arguments: Vec<Expr>, context: &SimplifyContext) -> PlanResult<ExprSimplifyResult> {
         let have = context.get_data_type(&arguments[0])?;
         Ok(match self.purpose {
-            Purpose::SumInput | Purpose::SumResult | Purpose::Temporal if self.return_type(std::slice::from_ref(&have))? == have => {
+            Purpose::SumInput | Purpose::SumResult | Purpose::Temporal
+                if self.return_type(std::slice::from_ref(&have))? == have =>
+            {
                 ExprSimplifyResult::Simplified(arguments.swap_remove(0))
             }
             _ => ExprSimplifyResult::Original(arguments),
@@ -112,12 +131,19 @@ impl ScalarUDFImpl for Small {
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> PlanResult<ColumnarValue> {
         let arguments = || ColumnarValue::values_to_arrays(&call.args);
         let result = match self.purpose {
-            Purpose::Check if call.number_rows == 0 || call.args[0].to_array(1)?.as_boolean().iter().all(|holds| holds == Some(true)) => {
+            Purpose::Check
+                if call.number_rows == 0
+                    || call.args[0].to_array(1)?.as_boolean().iter().all(|holds| holds == Some(true)) =>
+            {
                 return Ok(ColumnarValue::Scalar(true.into()));
             }
             Purpose::Check => run_check(&arguments()?)?,
+            Purpose::Negate => {
+                arrow::compute::kernels::numeric::neg(&super::cast::convert(&arguments()?[0], call.return_type())?)?
+            }
             Purpose::Index => run_index(&arguments()?)?,
-            Purpose::SumResult => super::cast::convert(&arguments()?[0], call.return_type()).map_err(|error| error.within("arithmetic overflow in sum"))?,
+            Purpose::SumResult => super::cast::convert(&arguments()?[0], call.return_type())
+                .map_err(|error| error.within("arithmetic overflow in sum"))?,
             Purpose::SumInput | Purpose::Temporal => super::cast::convert(&arguments()?[0], call.return_type())?,
         };
         like_arguments(result, &call.args)

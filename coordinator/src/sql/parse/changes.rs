@@ -28,7 +28,9 @@ impl Reader<'_> {
         };
         let mode = match is_overwrite {
             true => InsertMode::Overwrite,
-            false => self.predicate_after("REPLACE WHERE")?.map_or(InsertMode::Append, |predicate| InsertMode::ReplaceWhere(predicate.into())),
+            false => self
+                .predicate_after("REPLACE WHERE")?
+                .map_or(InsertMode::Append, |predicate| InsertMode::ReplaceWhere(predicate.into())),
         };
         Ok(Insert { table, mode, partition, columns, query: self.query()? })
     }
@@ -78,7 +80,8 @@ impl Reader<'_> {
         let source = Some((relation, self.predicate()?));
         let mut clauses: Vec<Clause> = Vec::new();
         while clauses.is_empty() || !self.at_end() {
-            let unreachable = self.error_here("this clause can never apply: an earlier one of its kind has no condition");
+            let unreachable =
+                self.error_here("this clause can never apply: an earlier one of its kind has no condition");
             let clause = self.clause()?;
             if clauses.iter().any(|earlier| earlier.when == clause.when && earlier.condition.is_none()) {
                 return Err(unreachable);
@@ -127,8 +130,12 @@ impl Reader<'_> {
         let values = self.list(|reader| reader.read(Parser::parse_expr))?;
         match columns {
             None => Ok(Action::SetInOrder(values)),
-            Some(columns) if columns.len() == values.len() => Ok(Action::Set(columns.into_iter().zip(values).collect())),
-            Some(columns) => Err(self.source.error_at(place, format!("INSERT names {} columns, but gives {} values", columns.len(), values.len()))),
+            Some(columns) if columns.len() == values.len() => {
+                Ok(Action::Set(columns.into_iter().zip(values).collect()))
+            }
+            Some(columns) => Err(self
+                .source
+                .error_at(place, format!("INSERT names {} columns, but gives {} values", columns.len(), values.len()))),
         }
     }
 }

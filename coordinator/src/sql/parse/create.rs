@@ -25,12 +25,24 @@ impl Reader<'_> {
             if_exists = IfExists::Keep;
         }
         let table = self.table()?;
-        let columns = if self.sees_token(&Token::LParen) && !self.sees_query() { self.list(Self::column)? } else { Vec::new() };
-        let mut create = Create { table, if_exists, columns, partition_by: Vec::new(), cluster_by: Vec::new(), comment: None, properties: Vec::new(), query: None };
+        let columns =
+            if self.sees_token(&Token::LParen) && !self.sees_query() { self.list(Self::column)? } else { Vec::new() };
+        let mut create = Create {
+            table,
+            if_exists,
+            columns,
+            partition_by: Vec::new(),
+            cluster_by: Vec::new(),
+            comment: None,
+            properties: Vec::new(),
+            query: None,
+        };
         while self.table_option(&mut create)? {}
         if self.takes("AS") || self.sees_query() {
             if !create.columns.is_empty() {
-                return Err(self.error_here("a table made by AS SELECT takes its columns from the query; drop the list of columns"));
+                return Err(self.error_here(
+                    "a table made by AS SELECT takes its columns from the query; drop the list of columns",
+                ));
             }
             create.query = Some(self.query()?);
         } else if create.columns.is_empty() {

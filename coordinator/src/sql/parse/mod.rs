@@ -9,7 +9,8 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use dredge_common::{Error, Result};
 
-const STATEMENTS: &str = "SELECT, INSERT, MERGE, UPDATE, DELETE, CREATE, REPLACE, OPTIMIZE, DESCRIBE, EXPLAIN, SET or RESET";
+const STATEMENTS: &str =
+    "SELECT, INSERT, MERGE, UPDATE, DELETE, CREATE, REPLACE, OPTIMIZE, DESCRIBE, EXPLAIN, SET or RESET";
 
 pub(super) struct Reader<'a> {
     pub source: &'a Source,
@@ -38,7 +39,8 @@ impl<'a> Reader<'a> {
     }
 
     pub fn expected(&self, what: &str) -> Error {
-        let found = if self.at_end() { "the end" } else { self.source.text(self.parser.index()..self.parser.index() + 1) };
+        let found =
+            if self.at_end() { "the end" } else { self.source.text(self.parser.index()..self.parser.index() + 1) };
         self.error_here(format!("syntax error: expected {what}, found {found}"))
     }
 
@@ -103,7 +105,9 @@ impl<'a> Reader<'a> {
     }
 
     pub fn string(&mut self) -> Result<String> {
-        let Token::SingleQuotedString(text) = self.parser.peek_token().token else { return Err(self.expected("a string")) };
+        let Token::SingleQuotedString(text) = self.parser.peek_token().token else {
+            return Err(self.expected("a string"));
+        };
         self.parser.advance_token();
         Ok(text)
     }
@@ -135,7 +139,9 @@ impl<'a> Reader<'a> {
         let parts = self.path()?;
         match (parts[0].to_lowercase().as_str(), &parts[1..]) {
             ("delta", [address]) => Ok(TableName::Address(address.clone())),
-            (format @ ("parquet" | "csv" | "json"), [_]) => Err(self.source.error_at(place, format!("{format} files are read only; this needs a Delta table"))),
+            (format @ ("parquet" | "csv" | "json"), [_]) => {
+                Err(self.source.error_at(place, format!("{format} files are read only; this needs a Delta table")))
+            }
             _ => Ok(TableName::Named(parts)),
         }
     }

@@ -2,8 +2,8 @@
 
 use crate::sql::{Expr, Source, functions, quote};
 use datafusion::sql::sqlparser::ast::{
-    ArrayElemTypeDef, BinaryOperator, CastKind, DataType, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, ObjectName,
-    UnaryOperator, Value, WindowFrameBound, WindowType,
+    ArrayElemTypeDef, BinaryOperator, CastKind, DataType, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList,
+    FunctionArguments, Ident, ObjectName, UnaryOperator, Value, WindowFrameBound, WindowType,
 };
 use dredge_common::{Result, fail};
 
@@ -67,8 +67,12 @@ pub fn fold_sign(expr: &mut Expr) {
 fn type_text(kind: &DataType, source: &Source) -> String {
     match kind {
         DataType::Struct(fields, _) => {
-            let name = |name: &Option<Ident>| quote(&name.as_ref().map(|name| source.spelled(name)).unwrap_or_default());
-            let fields: Vec<String> = fields.iter().map(|field| format!("{}: {}", name(&field.field_name), type_text(&field.field_type, source))).collect();
+            let name =
+                |name: &Option<Ident>| quote(&name.as_ref().map(|name| source.spelled(name)).unwrap_or_default());
+            let fields: Vec<String> = fields
+                .iter()
+                .map(|field| format!("{}: {}", name(&field.field_name), type_text(&field.field_type, source)))
+                .collect();
             format!("STRUCT<{} >", fields.join(", "))
         }
         DataType::Array(ArrayElemTypeDef::AngleBracket(element)) => format!("ARRAY<{} >", type_text(element, source)),
@@ -98,20 +102,31 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) -> Result<()> {
     let rewritten = match expr {
         Expr::Value(value) if let Value::Number(digits, is_long) = &value.value => number(digits, *is_long),
         Expr::Cast { data_type: DataType::Interval { .. }, .. } => None,
-        Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => Some(spark_cast(*expr.clone(), &type_text(data_type, source))),
-        Expr::Cast { expr, data_type, .. } => Some(call(functions::TRY_CAST, vec![*expr.clone(), plain_cast(Expr::value(Value::Null), &type_text(data_type, source))])),
+        Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => {
+            Some(spark_cast(*expr.clone(), &type_text(data_type, source)))
+        }
+        Expr::Cast { expr, data_type, .. } => Some(call(
+            functions::TRY_CAST,
+            vec![*expr.clone(), plain_cast(Expr::value(Value::Null), &type_text(data_type, source))],
+        )),
         Expr::TypedString(typed) => Some(spark_cast(Expr::Value(typed.value.clone()), &typed.data_type.to_string())),
         Expr::Interval(interval) => {
             untyped(&mut interval.value);
             None
         }
-        Expr::UnaryOp { op: UnaryOperator::Minus, expr } if !matches!(**expr, Expr::Interval(_)) => Some(call("negative", vec![*expr.clone()])),
+        Expr::UnaryOp { op: UnaryOperator::Minus, expr } if !matches!(**expr, Expr::Interval(_)) => {
+            Some(call(functions::NEGATE, vec![*expr.clone()]))
+        }
         Expr::UnaryOp { op: op @ UnaryOperator::BangNot, .. } => {
             *op = UnaryOperator::Not;
             None
         }
         Expr::Between { expr, negated, low, high } => {
-            let within = binary(binary(*expr.clone(), BinaryOperator::GtEq, *low.clone()), BinaryOperator::And, binary(*expr.clone(), BinaryOperator::LtEq, *high.clone()));
+            let within = binary(
+                binary(*expr.clone(), BinaryOperator::GtEq, *low.clone()),
+                BinaryOperator::And,
+                binary(*expr.clone(), BinaryOperator::LtEq, *high.clone()),
+            );
             let within = Expr::Nested(within.into());
             Some(if *negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: within.into() } } else { within })
         }
@@ -119,7 +134,9 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) -> Result<()> {
             let matches = call("regexp_like", vec![*expr.clone(), *pattern.clone()]);
             Some(if *negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: matches.into() } } else { matches })
         }
-        Expr::Struct { values, fields } if fields.is_empty() => Some(call("named_struct", named_fields(values, source))),
+        Expr::Struct { values, fields } if fields.is_empty() => {
+            Some(call("named_struct", named_fields(values, source)))
+        }
         Expr::Function(function) => rewrite_call(function, clock)?,
         _ => None,
     };
@@ -141,7 +158,11 @@ fn named_fields(values: &[Expr], source: &Source) -> Vec<Expr> {
 
 fn rewrite_call(function: &mut Function, clock: i64) -> Result<Option<Expr>> {
     if let Some(WindowType::WindowSpec(window)) = &mut function.over {
-        for bound in window.window_frame.iter_mut().flat_map(|frame| std::iter::once(&mut frame.start_bound).chain(&mut frame.end_bound)) {
+        for bound in window
+            .window_frame
+            .iter_mut()
+            .flat_map(|frame| std::iter::once(&mut frame.start_bound).chain(&mut frame.end_bound))
+        {
             if let WindowFrameBound::Preceding(Some(rows)) | WindowFrameBound::Following(Some(rows)) = bound {
                 untyped(rows);
             }
@@ -149,7 +170,13 @@ fn rewrite_call(function: &mut Function, clock: i64) -> Result<Option<Expr>> {
     }
     let name = function.name.to_string().to_lowercase();
     let mut places: Vec<&mut Expr> = match &mut function.args {
-        FunctionArguments::List(list) => list.args.iter_mut().filter_map(|argument| if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument { Some(expr) } else { None }).collect(),
+        FunctionArguments::List(list) => list
+            .args
+            .iter_mut()
+            .filter_map(|argument| {
+                if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument { Some(expr) } else { None }
+            })
+            .collect(),
         _ => Vec::new(),
     };
     let arguments: Vec<Expr> = places.iter().map(|place| Expr::clone(place)).collect();
@@ -157,7 +184,9 @@ fn rewrite_call(function: &mut Function, clock: i64) -> Result<Option<Expr>> {
         let time = chrono::DateTime::from_timestamp_micros(clock).unwrap_or_default();
         spark_cast(text(time.to_rfc3339()), "TIMESTAMP")
     };
-    let part = |unit: &str, of: &Expr| spark_cast(call("date_part", vec![text(unit), call(functions::TEMPORAL, vec![of.clone()])]), "INT");
+    let part = |unit: &str, of: &Expr| {
+        spark_cast(call("date_part", vec![text(unit), call(functions::TEMPORAL, vec![of.clone()])]), "INT")
+    };
     Ok(Some(match (name.as_str(), &arguments[..]) {
         ("sum", [value]) => {
             *places[0] = call(functions::SUM_INPUT, vec![value.clone()]);
@@ -178,17 +207,26 @@ fn rewrite_call(function: &mut Function, clock: i64) -> Result<Option<Expr>> {
         ("weekofyear", [time]) => part("week", time),
         ("to_date" | "date", [value]) => spark_cast(value.clone(), "DATE"),
         ("to_timestamp" | "timestamp", [value]) => spark_cast(value.clone(), "TIMESTAMP"),
-        ("string" | "boolean" | "tinyint" | "smallint" | "int" | "bigint" | "float" | "double", [value]) => spark_cast(value.clone(), &name),
+        ("string" | "boolean" | "tinyint" | "smallint" | "int" | "bigint" | "float" | "double", [value]) => {
+            spark_cast(value.clone(), &name)
+        }
+        ("negative", [value]) => call(functions::NEGATE, vec![value.clone()]),
         ("rand", []) => call("random", Vec::new()),
         ("isnull", [value]) => Expr::IsNull(value.clone().into()),
         ("isnotnull", [value]) => Expr::IsNotNull(value.clone().into()),
         ("explode", [array]) => call("unnest", vec![array.clone()]),
-        ("try_divide", [left, right]) => binary(left.clone(), BinaryOperator::Divide, call("nullif", vec![right.clone(), plain_cast(text("0"), "TINYINT")])),
+        ("try_divide", [left, right]) => binary(
+            left.clone(),
+            BinaryOperator::Divide,
+            call("nullif", vec![right.clone(), plain_cast(text("0"), "TINYINT")]),
+        ),
         ("map", pairs) if pairs.len() % 2 == 0 => {
             let every_other = |start: usize| call("make_array", pairs.iter().skip(start).step_by(2).cloned().collect());
             call("map_from_arrays", vec![every_other(0), every_other(1)])
         }
-        ("regexp_replace", [value, pattern, replacement]) => call("regexp_replace", vec![value.clone(), pattern.clone(), replacement.clone(), text("g")]),
+        ("regexp_replace", [value, pattern, replacement]) => {
+            call("regexp_replace", vec![value.clone(), pattern.clone(), replacement.clone(), text("g")])
+        }
         ("log", [value]) => call("ln", vec![value.clone()]),
         // DataFusion has functions of these names, which would give other results than Spark's.
         ("to_date" | "to_timestamp" | "date_format" | "to_char" | "from_unixtime" | "regexp_replace", _) => {

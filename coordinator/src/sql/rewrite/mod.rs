@@ -9,7 +9,8 @@ use super::relations::{AsOf, Reference};
 use super::{Expr, Planner, Query, Source, TableFactor};
 use datafusion::common::DFSchema;
 use datafusion::sql::sqlparser::ast::{
-    GroupByExpr, Ident, ObjectName, OrderByKind, Select, SelectItem, SetExpr, TableAlias, TableAliasColumnDef, TableVersion, VisitMut, VisitorMut,
+    GroupByExpr, Ident, ObjectName, OrderByKind, Select, SelectItem, SetExpr, TableAlias, TableAliasColumnDef,
+    TableVersion, VisitMut, VisitorMut,
 };
 use dredge_common::{Error, Result, fail};
 use expressions::untyped;
@@ -39,7 +40,9 @@ fn exact(name: impl Into<String>) -> Ident {
 /// What expressions call a relation.
 pub fn name_of(relation: &TableFactor) -> Option<String> {
     match relation {
-        TableFactor::Table { alias: Some(alias), .. } | TableFactor::Derived { alias: Some(alias), .. } => Some(alias.name.value.clone()),
+        TableFactor::Table { alias: Some(alias), .. } | TableFactor::Derived { alias: Some(alias), .. } => {
+            Some(alias.name.value.clone())
+        }
         TableFactor::Table { name, .. } => Some(name.0.last()?.as_ident()?.value.clone()),
         _ => None,
     }
@@ -53,13 +56,20 @@ impl Rewriter<'_> {
     fn relation(&self, relation: &mut TableFactor) -> Result<()> {
         let default_alias = name_of(relation).unwrap_or_else(|| "__dredge_values".into());
         match relation {
-            TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => fail!(Request, "TABLESAMPLE is not supported"),
+            TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => {
+                fail!(Request, "TABLESAMPLE is not supported")
+            }
             TableFactor::Table { name, alias: own_alias, args: None, version, .. } => {
-                let parts: Vec<String> = name.0.iter().filter_map(|part| Some(self.source.spelled(part.as_ident()?))).collect();
+                let parts: Vec<String> =
+                    name.0.iter().filter_map(|part| Some(self.source.spelled(part.as_ident()?))).collect();
                 let as_of = version.take().map(|version| self.as_of(version)).transpose()?;
                 let references = &mut self.planner.relations.borrow_mut().references;
                 // A plain name may be a common table expression's, which only DataFusion knows.
-                let key = if parts.len() == 1 && as_of.is_none() { default_alias.clone() } else { format!("__dredge_relation_{}", references.len()) };
+                let key = if parts.len() == 1 && as_of.is_none() {
+                    default_alias.clone()
+                } else {
+                    format!("__dredge_relation_{}", references.len())
+                };
                 if key != default_alias {
                     *name = ObjectName::from(vec![exact(&key)]);
                     own_alias.get_or_insert_with(|| alias(&default_alias));
@@ -72,7 +82,8 @@ impl Rewriter<'_> {
                     let columns = &mut own_alias.get_or_insert_with(|| alias(&default_alias)).columns;
                     let width = values.rows.first().map_or(0, |row| row.len());
                     if columns.is_empty() {
-                        columns.extend((1..=width).map(|number| TableAliasColumnDef::from_name(format!("col{number}"))));
+                        columns
+                            .extend((1..=width).map(|number| TableAliasColumnDef::from_name(format!("col{number}"))));
                     }
                 }
             }
@@ -87,7 +98,9 @@ impl Rewriter<'_> {
                 Ok(version) => Ok(AsOf::Version(version)),
                 Err(_) => fail!(Request, "{number} is not a version"),
             },
-            TableVersion::TimestampAsOf(time) | TableVersion::ForSystemTimeAsOf(time) => self.planner.expr(&time, &DFSchema::empty()).map(AsOf::Time),
+            TableVersion::TimestampAsOf(time) | TableVersion::ForSystemTimeAsOf(time) => {
+                self.planner.expr(&time, &DFSchema::empty()).map(AsOf::Time)
+            }
             other => fail!(Request, "{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
         }
     }
@@ -95,7 +108,10 @@ impl Rewriter<'_> {
 
 /// Names every computed column by its text, before rewriting changes that.
 fn name_columns(select: &mut Select) {
-    let relations = select.from.iter().flat_map(|table| std::iter::once(&table.relation).chain(table.joins.iter().map(|join| &join.relation)));
+    let relations = select
+        .from
+        .iter()
+        .flat_map(|table| std::iter::once(&table.relation).chain(table.joins.iter().map(|join| &join.relation)));
     let relations: HashSet<String> = relations.filter_map(name_of).collect();
     let mut seen = HashSet::new();
     for (position, item) in select.projection.iter_mut().enumerate() {
@@ -104,8 +120,12 @@ fn name_columns(select: &mut Select) {
             SelectItem::UnnamedExpr(expr) => {
                 let (name, is_column) = match &*expr {
                     Expr::Identifier(name) => (name.value.clone(), true),
-                    Expr::CompoundIdentifier(parts) => (parts[parts.len() - 1].value.clone(), parts.len() == 2 && relations.contains(&parts[0].value)),
-                    Expr::Cast { expr: inner, .. } if let Expr::Identifier(name) = &**inner => (name.value.clone(), false),
+                    Expr::CompoundIdentifier(parts) => {
+                        (parts[parts.len() - 1].value.clone(), parts.len() == 2 && relations.contains(&parts[0].value))
+                    }
+                    Expr::Cast { expr: inner, .. } if let Expr::Identifier(name) = &**inner => {
+                        (name.value.clone(), false)
+                    }
                     other => (other.to_string().to_lowercase(), false),
                 };
                 (expr, name, is_column)
