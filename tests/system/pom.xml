@@ -1,0 +1,13 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>dredge</groupId>
+  <artifactId>spark-jars</artifactId>
+  <version>0</version>
+  <dependencies>
+    <dependency>
+      <groupId>io.delta</groupId>
+      <artifactId>delta-spark_4.2_2.13</artifactId>
+      <version>4.4.1</version>
+    </dependency>
+  </dependencies>
+</project>
