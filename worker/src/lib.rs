@@ -15,7 +15,7 @@ pub mod rows;
 pub mod sample;
 pub mod write;
 
-pub use resources::{Resources, side_by_side};
+pub use resources::{Resources, heaviest_first, side_by_side};
 
 use dredge_common::{Error, Result};
 use dredge_proto::{Outcome, Output, Task};

@@ -3,6 +3,7 @@
 use dredge_common::Result;
 use dredge_common::control::Control;
 use dredge_common::storage::Stores;
+use rayon::prelude::*;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -27,6 +28,21 @@ impl std::fmt::Debug for Resources {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Resources").field("memory", &self.memory).field("threads", &self.threads).finish()
     }
+}
+
+/// Maps over work on rayon, keeping the order. The heaviest items start first, so that none is left to
+/// run alone at the end.
+pub fn heaviest_first<T: Send, U: Send>(
+    items: impl IntoIterator<Item = T>,
+    weight: impl Fn(&T) -> u64,
+    work: impl Fn(T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    let mut items: Vec<(usize, T)> = items.into_iter().enumerate().collect();
+    items.sort_by_cached_key(|(_, item)| std::cmp::Reverse(weight(item)));
+    let results = items.into_iter().par_bridge().map(|(index, item)| Ok((index, work(item)?)));
+    let mut results: Vec<(usize, U)> = results.collect::<Result<_>>()?;
+    results.sort_by_key(|(index, _)| *index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
 /// Maps over work that waits for storage, on up to `threads` threads of its own, keeping the order.

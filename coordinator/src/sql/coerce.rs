@@ -10,7 +10,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Union, when};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Union, lit, when};
 use std::sync::Arc;
 
 /// The type for values of all these types, if DataFusion's choice would not do.
@@ -93,7 +93,9 @@ fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
         {
             let is_open =
                 if binary.op == And { binary.left.clone().is_not_false() } else { binary.left.clone().is_not_true() };
-            *binary.right = when(is_open, std::mem::take(&mut *binary.right)).end()?;
+            // DataFusion would turn a CASE of truth values back into AND.
+            let number = datafusion::logical_expr::cast(std::mem::take(&mut *binary.right), DataType::Int8);
+            *binary.right = when(is_open, number).end()?.eq(lit(1i8));
         }
         Expr::InList(list) => unify(std::iter::once(&mut *list.expr).chain(&mut list.list), schema)?,
         Expr::Case(case) => {

@@ -167,7 +167,10 @@ impl<'a> Planner<'a> {
         let text = datafusion::physical_plan::displayable(&*self.engine.physical(&self.plan(query)?)?)
             .indent(false)
             .to_string();
-        Ok(RecordBatch::try_from_iter([("plan", Arc::new(StringArray::from_iter_values(text.lines())) as ArrayRef)])?)
+        Ok(RecordBatch::try_from_iter([(
+            "plan",
+            Arc::new(text.lines().map(Some).collect::<StringArray>()) as ArrayRef,
+        )])?)
     }
 
     /// Words a planning error for the user, and shows its place.

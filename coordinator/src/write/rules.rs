@@ -242,12 +242,9 @@ impl<'a> NewRows<'a> {
             shown.sort_unstable();
             let holds =
                 when(among(cases().map(|(index, _)| index).collect()), rule.holds.clone()).otherwise(lit(true))?;
-            let check = functions::check(
-                holds,
-                rule.message.clone(),
-                shown.into_iter().map(|name| (name.to_string(), column(name))).collect(),
-            );
-            columns[0] = when(check, columns[0].clone().unalias()).end()?.alias("__dredge_checked");
+            let shown = shown.into_iter().map(|name| (name.to_string(), column(name))).collect();
+            columns[0] = functions::check(columns[0].clone().unalias(), holds, rule.message.clone(), shown)
+                .alias("__dredge_checked");
         }
         Ok(plan.project(columns)?.build()?)
     }

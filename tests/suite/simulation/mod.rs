@@ -246,6 +246,8 @@ fn taking_out_any_rule_breaks_a_promise() {
     ];
     for (without, promise) in rules {
         let is_broken = |seed| simulate(seed, without).is_err_and(|broken| broken.starts_with(promise));
-        assert!((0..3000).any(is_broken), "'{promise}' holds without {without:?}");
+        let seed =
+            (0..1000).find(|seed| is_broken(*seed)).unwrap_or_else(|| panic!("'{promise}' holds without {without:?}"));
+        println!("without {without:?}, seed {seed} breaks '{promise}'");
     }
 }

@@ -39,8 +39,6 @@ enum Fate {
     Misleads(bool),
     /// The call fails, and a put-if-absent is stored some steps later.
     LandsLater,
-    /// An upload fails for good, which aborts the job.
-    BadData,
 }
 
 pub struct Schedule {
@@ -106,15 +104,7 @@ impl View {
         if !schedule.random.random_bool(fault_chance) {
             return Fate::Fine;
         }
-        let faults = [
-            Fate::Fails,
-            Fate::ReplyLost,
-            Fate::Misleads(true),
-            Fate::Misleads(false),
-            Fate::LandsLater,
-            Fate::BadData,
-            Fate::BadData,
-        ];
+        let faults = [Fate::Fails, Fate::ReplyLost, Fate::Misleads(true), Fate::Misleads(false), Fate::LandsLater];
         let fate = faults[schedule.random.random_range(0..faults.len())];
         match schedule.random.random_range(0..8) {
             0..=2 => _ = schedule.crashed.insert(self.process),
@@ -147,9 +137,14 @@ impl std::io::Write for Pending {
 
 impl Upload for Pending {
     fn finish(self: Box<Self>) -> Result<()> {
+        let is_bad = |mut schedule: std::sync::MutexGuard<Schedule>| {
+            let chance = 2.0 * schedule.fault_chance;
+            schedule.random.random_bool(chance)
+        };
         match self.0.step() {
+            // This fails the job for good, and so makes it abort.
+            _ if is_bad(self.0.world.schedule.lock().unwrap()) => Err(Error::new(Kind::Data, "simulated bad row")),
             Fate::Fine | Fate::Misleads(_) => self.0.world.files.put(&self.1, self.2.into()),
-            Fate::BadData => Err(Error::new(Kind::Data, "simulated bad row")),
             _ => Err(failure()),
         }
     }
@@ -204,7 +199,7 @@ impl Storage for View {
             }
         };
         match self.step() {
-            Fate::Fine | Fate::BadData => put(),
+            Fate::Fine => put(),
             Fate::Fails => Err(failure()),
             Fate::ReplyLost if without == Without::KeepingFilesInDoubt => put().and(Err(failure())),
             Fate::ReplyLost => put().map(|_| Put::Unknown(failure())),

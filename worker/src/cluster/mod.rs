@@ -9,8 +9,8 @@ mod keys;
 mod tiles;
 
 use crate::read::{DataFile, Group, Prefetch, Rows};
-use crate::side_by_side;
 use crate::write::{Chunks, ColumnEncoder, FileWriter, GROUP_ROWS, Target};
+use crate::{heaviest_first, side_by_side};
 use arrow::array::UInt32Array;
 use dredge_common::Result;
 use dredge_proto::{Add, ColumnPath, NullableMap};
@@ -94,15 +94,9 @@ fn encode_tiles(
         .map(|(source, first)| deal(source, *first, &keys, &tiling, tiles))
         .collect::<Result<_>>()?;
 
-    // The largest columns start first, so that none is left to run alone at the end.
-    let mut order: Vec<(usize, usize)> = stored.iter().copied().enumerate().collect();
-    order.sort_by_cached_key(|(_, column)| std::cmp::Reverse(stored_bytes(&[*column])));
-    let encode = |(position, column)| Ok((position, encode_column(target, column, sources, &deals, tiles)?));
-    let mut columns: Vec<(usize, Vec<Option<Chunks>>)> =
-        order.into_iter().par_bridge().map(encode).collect::<Result<_>>()?;
-    columns.sort_by_key(|(position, _)| *position);
-    let mut group =
-        |tile: usize| columns.iter_mut().map(|(_, chunks)| chunks[tile].take()).collect::<Option<Vec<Chunks>>>();
+    let encode = |&column: &usize| encode_column(target, column, sources, &deals, tiles);
+    let mut columns = heaviest_first(stored, |column| stored_bytes(&[**column]), encode)?;
+    let mut group = |tile: usize| columns.iter_mut().map(|chunks| chunks[tile].take()).collect::<Option<Vec<Chunks>>>();
     Ok((0..outputs)
         .map(|file| (file * groups_per_file..(file + 1) * groups_per_file).filter_map(&mut group).collect())
         .collect())

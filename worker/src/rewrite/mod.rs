@@ -9,6 +9,7 @@ mod changes;
 pub use changes::Changes;
 
 use crate::cluster::BY_TAG;
+use crate::heaviest_first;
 use crate::read::{DataFile, Group, Prefetch, Rows};
 use crate::write::{ChangeKind, Chunks, ColumnEncoder, PartitionedWriter, RollingWriter, Target};
 use arrow::array::{ArrayRef, RecordBatch};
@@ -102,7 +103,7 @@ impl Rewriter<'_> {
                     }
                 };
                 let (columns, set): (Vec<Chunks>, Vec<Option<usize>>) =
-                    stored.par_iter().with_max_len(1).map(column).collect::<Result<_>>()?;
+                    heaviest_first(stored, |column| file.stored_bytes(index, &[**column]), column)?.into_iter().unzip();
                 altered.extend(set.into_iter().flatten());
                 writer.append(columns)?;
             }

@@ -1,6 +1,7 @@
 //! The files of one partition: cuts rows into row groups, and row groups into files.
 
 use super::{Chunks, ColumnEncoder, FileWriter, Target};
+use crate::heaviest_first;
 use crate::rows::weight;
 use arrow::array::RecordBatch;
 use dredge_common::Result;
@@ -88,10 +89,11 @@ impl<'t> RollingWriter<'t> {
         if self.encoders.is_empty() {
             self.encoders = table.shape.stored.iter().map(|&column| ColumnEncoder::new(self.target, column)).collect();
         }
-        self.encoders
-            .par_iter_mut()
-            .with_max_len(1)
-            .try_for_each(|encoder| feed(encoder).and_then(|()| encoder.start()))?;
+        heaviest_first(
+            &mut self.encoders,
+            |encoder| encoder.estimated_bytes(),
+            |encoder| feed(encoder).and_then(|()| encoder.start()),
+        )?;
         self.open_rows += rows;
         let group_bytes = GROUP_BYTES.min(table.resources.buffer_bytes()) as u64;
         if self.open_rows >= GROUP_ROWS || self.open_bytes() >= group_bytes || self.file_room() == 0 {

@@ -9,7 +9,7 @@ use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
 };
-use dredge_common::{Result, fail};
+use dredge_common::{Error, Kind, Result, fail};
 use std::sync::Arc;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -44,10 +44,10 @@ pub fn all() -> Vec<ScalarUDF> {
         .into()
 }
 
-/// True, or an error with `message` and the named values of the first row for which `holds` is not.
-pub fn check(holds: Expr, message: String, values: Vec<(String, Expr)>) -> Expr {
+/// `value`, or an error with `message` and the named values of the first row for which `holds` is not.
+pub fn check(value: Expr, holds: Expr, message: String, values: Vec<(String, Expr)>) -> Expr {
     let values = values.into_iter().flat_map(|(name, value)| [lit(name), value]);
-    function(Purpose::Check).call([holds, lit(message)].into_iter().chain(values).collect())
+    function(Purpose::Check).call([value, holds, lit(message)].into_iter().chain(values).collect())
 }
 
 /// DataFusion's index for Spark's, which must lie within the array.
@@ -58,16 +58,17 @@ pub fn index(array: Expr, index: Expr) -> Expr {
 /// The precision of the widened sum of BIGINTs; that of decimals is 10 more.
 const WIDE_INTEGER: u8 = 40;
 
-fn run_check(arguments: &[ArrayRef]) -> Result<ArrayRef> {
-    let Some(row) = arguments[0].as_boolean().iter().position(|holds| holds != Some(true)) else {
-        return Ok(arguments[0].clone());
-    };
+fn broken_check(arguments: &[ArrayRef]) -> Result<Error> {
+    let row = arguments[0].as_boolean().iter().position(|holds| holds != Some(true)).unwrap_or(0);
     let shown = |array: &ArrayRef| {
         Ok(ArrayFormatter::try_new(array, &FormatOptions::new().with_null("null"))?.value(row).to_string())
     };
     let texts = arguments[1..].iter().map(shown).collect::<Result<Vec<_>>>()?;
     let values: Vec<String> = texts[1..].chunks(2).map(|pair| pair.join(" = ")).collect();
-    fail!(Data, "{}{}{}", texts[0], if values.is_empty() { "" } else { ": " }, values.join(", "))
+    Ok(Error::new(
+        Kind::Data,
+        format!("{}{}{}", texts[0], if values.is_empty() { "" } else { ": " }, values.join(", ")),
+    ))
 }
 
 fn run_index(arguments: &[ArrayRef]) -> Result<ArrayRef> {
@@ -101,8 +102,9 @@ impl ScalarUDFImpl for Small {
 
     fn return_type(&self, types: &[DataType]) -> PlanResult<DataType> {
         Ok(match (self.purpose, &types[0]) {
-            (Purpose::Check, DataType::Boolean) => DataType::Boolean,
-            (Purpose::Check, other) => fail!(Request, "a condition must be true or false, not of type {other}"),
+            (Purpose::Check, _) if types.get(1) != Some(&DataType::Boolean) => {
+                fail!(Request, "a condition must be true or false")
+            }
             (Purpose::Index, _) => DataType::Int64,
             (Purpose::SumInput, DataType::Int64) => DataType::Decimal256(WIDE_INTEGER - 10, 0),
             (Purpose::SumInput, DataType::Decimal128(29.., scale)) => DataType::Decimal256(WIDE_INTEGER, *scale),
@@ -133,11 +135,11 @@ impl ScalarUDFImpl for Small {
         let result = match self.purpose {
             Purpose::Check
                 if call.number_rows == 0
-                    || call.args[0].to_array(1)?.as_boolean().iter().all(|holds| holds == Some(true)) =>
+                    || call.args[1].to_array(1)?.as_boolean().iter().all(|holds| holds == Some(true)) =>
             {
-                return Ok(ColumnarValue::Scalar(true.into()));
+                return Ok(call.args[0].clone());
             }
-            Purpose::Check => run_check(&arguments()?)?,
+            Purpose::Check => return Err(broken_check(&arguments()?[1..])?.into()),
             Purpose::Negate => {
                 arrow::compute::kernels::numeric::neg(&super::cast::convert(&arguments()?[0], call.return_type())?)?
             }
