@@ -2,15 +2,15 @@
 
 import csv
 import tarfile
-from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 from harness import spark as delta_spark
-from harness.rows import assert_same, bag
+from harness.rows import assert_same
 
 TABLES = Path(__file__).resolve().parents[3] / "shared" / "tables"
 with open(TABLES / "index.tsv") as index:
@@ -54,47 +54,50 @@ def literal(value):
     return "'" + value.replace("\\", "\\\\").replace("'", "\\'") + "'" if isinstance(value, str) else str(value)
 
 
-def pick_key(rows, table):
-    """The position of a column that jobs may freely set, and two of its values; the same twice if it has only one."""
-    notes = {field.name: field.metadata for field in table.open().schema().fields}
-    formulas = " ".join(note.get("delta.generationExpression", "") for note in notes.values())
-    for position, field in enumerate(rows.schema):
-        is_plain = pa.types.is_integer(field.type) or pa.types.is_decimal(field.type) or field.type in (pa.string(), pa.large_string())
-        is_free = field.name not in formulas and not any("generation" in key or "identity" in key for key in notes[field.name])
-        if is_plain and is_free and (found := rows[position].drop_null().unique().sort()):
+def given_columns(table):
+    """Those that neither a formula nor a counter fills."""
+    filled = {"delta.generationExpression", "delta.identity.start"}
+    return [field.name for field in table.open().schema().fields if not filled & field.metadata.keys()]
+
+
+def pick_key(rows):
+    """The position of a column with simple literals, and its least and greatest values."""
+    for position, kind in enumerate(rows.schema.types):
+        is_simple = pa.types.is_integer(kind) or pa.types.is_decimal(kind) or kind in (pa.string(), pa.large_string())
+        if is_simple and (found := rows[position].drop_null().unique().sort()):
             return position, found[0].as_py(), found[-1].as_py()
     return None
 
 
-def steps(expected, table, version):
+def steps(original, columns, version):
     """Each statement, and the rows after it."""
-    original, columns = bag(expected), [field for field in table.open().schema().fields if "delta.identity.start" not in field.metadata]
-    takes_whole_rows = len(columns) == expected.num_columns
-    rows, source = original, f"SELECT * FROM t VERSION AS OF {version}"
+    source = f"SELECT {', '.join(columns)} FROM t VERSION AS OF {version}"
+    rows = original
     yield "OPTIMIZE t", rows
-    if key := pick_key(expected, table):
+    if key := pick_key(original):
         position, low, high = key
-        column = f"`{expected.column_names[position]}`"
+        column, kind = columns[position], original.schema.types[position]
+
+        def has(rows, value):
+            return pc.equal(rows[position], pa.scalar(value, kind)).fill_null(False)
 
         def changed(rows, old, new):
-            return Counter(row[:position] + (new,) + row[position + 1 :] if row[position] == old else row for row in rows.elements())
+            return rows.set_column(position, rows.field(position), pc.if_else(has(rows, old), pa.scalar(new, kind), rows[position]))
 
-        rows = Counter(row for row in rows.elements() if row[position] != low)
-        yield f"DELETE FROM t WHERE {column} = {literal(low)}", rows
-        if takes_whole_rows:
-            rows = original
-            yield f"MERGE INTO t USING ({source}) s ON t.{column} <=> s.{column} WHEN NOT MATCHED THEN INSERT *", rows
+        yield f"DELETE FROM t WHERE {column} = {literal(low)}", rows.filter(pc.invert(has(rows, low)))
+        insert = f"WHEN NOT MATCHED THEN INSERT ({', '.join(columns)}) VALUES ({', '.join(f's.{each}' for each in columns)})"
+        yield f"MERGE INTO t USING ({source}) s ON t.{column} <=> s.{column} {insert}", rows
         rows = changed(rows, high, low)
         yield f"UPDATE t SET {column} = {literal(low)} WHERE {column} = {literal(high)}", rows
         rows = changed(rows, low, high)
         update = f"WHEN MATCHED THEN UPDATE SET {column} = {literal(high)}"
         yield f"MERGE INTO t USING (SELECT {literal(low)} AS k) s ON t.{column} = s.k {update}", rows
-    if takes_whole_rows:
-        rows = rows + original
-        yield f"INSERT INTO t {source}", rows
+    else:
+        rows = rows.slice(0, 0)
+        yield "DELETE FROM t", rows
+    rows = pa.concat_tables([rows, original])
+    yield f"INSERT INTO t ({', '.join(columns)}) {source}", rows
     yield "OPTIMIZE t", rows
-    if not key:
-        yield "DELETE FROM t", Counter()
 
 
 def test_writing(request, dredge, table, name, expected):
@@ -105,14 +108,12 @@ def test_writing(request, dredge, table, name, expected):
             assert UNWRITABLE[name] in dredge.sql(statement, code=5).stderr
         assert table.files() == before
         return
-    columns = ", ".join(f"`{column}`" for column in expected.column_names)
-    statements = list(steps(expected, table, INDEX[name]["version"]))
-    for statement, rows in statements:
+    original = expected.select(given_columns(table))
+    columns = [f"`{column}`" for column in original.column_names]
+    query = f"SELECT {', '.join(columns)} FROM {delta_spark.name(table)}"
+    for statement, rows in steps(original, columns, INDEX[name]["version"]):
         dredge.sql(statement)
-        # A mistake in a large table shows at the end too.
-        if len(expected) < 100_000:
-            assert_same(dredge.query(f"SELECT {columns} FROM t"), rows, statement)
-    assert_same(table.rows().select(expected.column_names), rows, "by delta-rs")
+        assert_same(dredge.query(query), rows, statement)
+    assert_same(table.rows().select(original.column_names), rows, "by delta-rs")
     if name in READ_BY_SPARK:
-        spark = request.getfixturevalue("spark")
-        assert_same(spark.sql(f"SELECT {columns} FROM {delta_spark.name(table)}").toArrow(), rows, "by Spark")
+        assert_same(request.getfixturevalue("spark").sql(query).toArrow(), rows, "by Spark")

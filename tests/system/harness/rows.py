@@ -38,10 +38,20 @@ def bag(rows):
     return Counter(zip(*map(values, rows.columns), strict=True) if isinstance(rows, pa.Table) else rows)
 
 
+def sort_alike(a, b):
+    """A quick proof of equality for large tables of plain numbers."""
+    if a.schema.types != b.schema.types or not all(types.is_integer(kind) or types.is_decimal(kind) for kind in a.schema.types):
+        return False
+    order = [(name, "ascending") for name in a.column_names]
+    return a.sort_by(order).columns == b.sort_by(order).columns
+
+
 def assert_same(actual, expected, what="the rows"):
     if isinstance(expected, pa.Table):
         assert sorted(actual.column_names) == sorted(expected.column_names), what
         actual = actual.select(expected.column_names)
+        if sort_alike(actual, expected):
+            return
     actual, expected = bag(actual), bag(expected)
     if dict(actual) != dict(expected):
         missing, extra = list((expected - actual).elements()), list((actual - expected).elements())
