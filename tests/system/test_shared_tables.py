@@ -18,6 +18,8 @@ with open(TABLES / "index.tsv") as index:
 
 # The word that a table's refusal to be written must hold.
 UNWRITABLE = {"table-with-liquid-clustering": "liquid"}
+# The same, for a table that refuses only new rows.
+TAKES_NO_ROWS = {"checkpoint-v2-table": "identityColumns"}
 
 # Spark takes seconds for each, so it reads one table of each kind that has its own way of being written.
 READ_BY_SPARK = {
@@ -69,8 +71,8 @@ def pick_key(rows):
     return None
 
 
-def steps(original, columns, version):
-    """Each statement, and the rows after it."""
+def steps(original, columns, version, takes_rows):
+    """Each statement, and the rows after it; None if it must be refused."""
     source = f"SELECT {', '.join(columns)} FROM t VERSION AS OF {version}"
     rows = original
     yield "OPTIMIZE t", rows
@@ -84,9 +86,11 @@ def steps(original, columns, version):
         def changed(rows, old, new):
             return rows.set_column(position, rows.field(position), pc.if_else(has(rows, old), pa.scalar(new, kind), rows[position]))
 
-        yield f"DELETE FROM t WHERE {column} = {literal(low)}", rows.filter(pc.invert(has(rows, low)))
+        rows = rows.filter(pc.invert(has(rows, low)))
+        yield f"DELETE FROM t WHERE {column} = {literal(low)}", rows
         insert = f"WHEN NOT MATCHED THEN INSERT ({', '.join(columns)}) VALUES ({', '.join(f's.{each}' for each in columns)})"
-        yield f"MERGE INTO t USING ({source}) s ON t.{column} <=> s.{column} {insert}", rows
+        rows = original if takes_rows else rows
+        yield f"MERGE INTO t USING ({source}) s ON t.{column} <=> s.{column} {insert}", rows if takes_rows else None
         rows = changed(rows, high, low)
         yield f"UPDATE t SET {column} = {literal(low)} WHERE {column} = {literal(high)}", rows
         rows = changed(rows, low, high)
@@ -95,25 +99,33 @@ def steps(original, columns, version):
     else:
         rows = rows.slice(0, 0)
         yield "DELETE FROM t", rows
-    rows = pa.concat_tables([rows, original])
-    yield f"INSERT INTO t ({', '.join(columns)}) {source}", rows
+    rows = pa.concat_tables([rows, original]) if takes_rows else rows
+    yield f"INSERT INTO t ({', '.join(columns)}) {source}", rows if takes_rows else None
     yield "OPTIMIZE t", rows
+
+
+def assert_refused(dredge, table, statement, feature):
+    before = table.files()
+    assert feature in dredge.sql(statement, code=5).stderr
+    assert table.files() == before
 
 
 def test_writing(request, dredge, table, name, expected):
     if name in UNWRITABLE:
-        before, column = table.files(), expected.column_names[0]
+        column = expected.column_names[0]
         merge = "MERGE INTO t USING t s ON false WHEN NOT MATCHED THEN INSERT *"
         for statement in ["OPTIMIZE t", "DELETE FROM t", f"UPDATE t SET {column} = {column}", "INSERT INTO t SELECT * FROM t", merge]:
-            assert UNWRITABLE[name] in dredge.sql(statement, code=5).stderr
-        assert table.files() == before
+            assert_refused(dredge, table, statement, UNWRITABLE[name])
         return
     original = expected.select(given_columns(table))
     columns = [f"`{column}`" for column in original.column_names]
     query = f"SELECT {', '.join(columns)} FROM {delta_spark.name(table)}"
-    for statement, rows in steps(original, columns, INDEX[name]["version"]):
-        dredge.sql(statement)
-        assert_same(dredge.query(query), rows, statement)
+    for statement, rows in steps(original, columns, INDEX[name]["version"], name not in TAKES_NO_ROWS):
+        if rows is None:
+            assert_refused(dredge, table, statement, TAKES_NO_ROWS[name])
+        else:
+            dredge.sql(statement)
+            assert_same(dredge.query(query), rows, statement)
     assert_same(table.rows().select(original.column_names), rows, "by delta-rs")
     if name in READ_BY_SPARK:
         assert_same(request.getfixturevalue("spark").sql(query).toArrow(), rows, "by Spark")

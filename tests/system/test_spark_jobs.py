@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 
 from harness.rows import assert_same, bag
 from harness.spark import name
@@ -151,6 +152,13 @@ def test_skipping_by_dredges_statistics_loses_no_row(twins, spark, dredge, table
         assert expected, condition
         assert_same(spark.sql(query).toArrow(), expected, f"{condition}, by Spark")
         assert_same(dredge.query(query), expected, f"{condition}, by dredge")
+
+
+def test_spark_finds_a_nan_in_a_copied_chunk(spark, dredge, table):
+    # delta-rs leaves NaN out of a footer's bounds, and Spark trusts them.
+    write_deltalake(table.url, pa.table({"id": range(20_000), "real": [NAN, *[1.5] * 19_999], "n": [0] * 20_000}))
+    assert dredge.sql("UPDATE t SET n = 1 WHERE id = 7").row["bytes_copied"] > 0
+    assert_same(spark.sql(f"SELECT id FROM {name(table)} WHERE real > 50").toArrow(), [(0,)])
 
 
 def test_partition_values_of_every_type(twins, spark, dredge, table):
