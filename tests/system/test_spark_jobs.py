@@ -147,11 +147,13 @@ def test_skipping_by_dredges_statistics_loses_no_row(twins, spark, dredge, table
     dredge.sql(f"CREATE TABLE t PARTITIONED BY (file) AS SELECT *, id DIV 3 AS file FROM {twins.source} WHERE id < 15")
     verdicts = ", ".join(f"{condition} AS passes_{number}" for number, condition in enumerate(FILTERS))
     truth = spark.sql(f"SELECT id, {verdicts} FROM {twins.source} WHERE id < 15").collect()
+    wrong = []
     for number, condition in enumerate(FILTERS):
-        expected, query = [(row.id,) for row in truth if row[1 + number]], f"SELECT id FROM {name(table)} WHERE {condition}"
+        expected, query = bag((row.id,) for row in truth if row[1 + number]), f"SELECT id FROM {name(table)} WHERE {condition}"
         assert expected, condition
-        assert_same(spark.sql(query).toArrow(), expected, f"{condition}, by Spark")
-        assert_same(dredge.query(query), expected, f"{condition}, by dredge")
+        found = {"Spark": spark.sql(query).toArrow(), "dredge": dredge.query(query)}
+        wrong += [f"{condition}, by {engine}" for engine, rows in found.items() if bag(rows) != expected]
+    assert not wrong, "\n".join(wrong)
 
 
 def test_spark_finds_a_nan_in_a_copied_chunk(spark, dredge, table):

@@ -6,7 +6,7 @@ import pytest
 
 from harness.binary import finish
 from harness.jobs import JOBS, assert_holds, setup
-from harness.proxy import COMMIT, DATA_FILE, hang_up, ignore_condition, lose_reply, refuse
+from harness.proxy import COMMIT, DATA_FILE, hang_up, ignore_condition, lose_reply, refuse, reset
 from harness.rows import assert_same
 from harness.servers import BUCKET
 
@@ -116,7 +116,7 @@ def test_the_commit_of_a_killed_run_lands_while_its_successor_commits(proxied, p
 
 @pytest.mark.usefixtures("before")
 def test_a_delete_on_a_broken_connection_is_tried_again(proxied, proxy, s3_table):
-    rule = proxy.on("POST|DELETE", "", hang_up, lambda number: number % 2 == 0)
+    rule = proxy.on("POST|DELETE", "", reset, lambda number: number % 2 == 0)
     proxied.sql(INSERT, "--job-id", "once")
     assert rule.hit
     assert_inserted_once(s3_table)

@@ -3,7 +3,10 @@
 A fault is a function from a request to its reply; None hangs up without one.
 """
 
+import os
 import re
+import socket
+import struct
 import threading
 from dataclasses import dataclass, field
 from http.client import HTTPConnection
@@ -30,6 +33,7 @@ class Reply:
 @dataclass
 class Request:
     store: S3
+    client: socket.socket
     method: str
     path: str
     headers: dict
@@ -51,6 +55,12 @@ def refuse(status, code, detail=""):
 
 def hang_up(_):
     return None
+
+
+def reset(request):
+    """Unlike a tidy hang-up, this makes a client doubt whether a request may be repeated."""
+    request.client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    os.close(request.client.detach())
 
 
 def lose_reply(request):
@@ -102,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        request = Request(self.server.store, self.command, self.path, dict(self.headers), body)
+        request = Request(self.server.store, self.connection, self.command, self.path, dict(self.headers), body)
         reply = self.server.fault_for(request)(request)
         if reply is None:
             self.close_connection = True
