@@ -20,10 +20,10 @@ fn memory_limit() -> u64 {
 fn tune_allocator() {
     const PURGE_DELAY: libc::c_int = 15;
     unsafe extern "C" {
-        fn mi_option_set_default(option: libc::c_int, value: libc::c_long);
+        fn mi_option_set(option: libc::c_int, value: libc::c_long);
     }
     // SAFETY: it stores a number. The option's index is part of mimalloc's interface.
-    unsafe { mi_option_set_default(PURGE_DELAY, 50) }
+    unsafe { mi_option_set(PURGE_DELAY, 50) }
 }
 
 pub fn resources(common: &Common) -> Result<Resources> {

@@ -3,17 +3,20 @@
 mod args;
 mod demo;
 mod encode;
+mod jobs;
 mod machine;
 mod output;
 mod progress;
 
 use args::{Cli, Command, Common};
 use clap::Parser;
-use dredge_common::settings::{self, Settings};
-use dredge_common::{Error, Kind, Result, fail};
-use dredge_coordinator::sql::{self, TableName};
-use dredge_coordinator::{Options, Session, Upsert};
+use dredge_common::{Error, Kind, Result, fail, settings};
+use dredge_coordinator::cluster::{self, Client, CoordinatorOptions};
+use dredge_coordinator::{STACK_BYTES, Session};
+use dredge_proto::api::submit_request::Command as Job;
+use dredge_proto::api::{self, SubmitRequest};
 use dredge_worker::read::as_utf8;
+use dredge_worker::service::WorkerOptions;
 use output::Printer;
 use progress::Display;
 use std::io::IsTerminal;
@@ -22,10 +25,13 @@ use std::process::ExitCode;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Planning recurses as deep as a statement's expressions nest.
-const STACK_BYTES: usize = 512 << 20;
-
 fn main() -> ExitCode {
+    for (name, _) in
+        std::env::vars_os().filter(|(name, value)| value.is_empty() && name.to_string_lossy().starts_with("DREDGE_"))
+    {
+        // SAFETY: no other thread exists yet. Templates often set a variable to nothing, and mean unset.
+        unsafe { std::env::remove_var(name) }
+    }
     let cli = Cli::parse();
     if std::env::var_os("DREDGE_DEBUG").is_none() {
         // Panics are caught and reported as errors; damaged files cause some in the Parquet decoder.
@@ -47,79 +53,75 @@ fn main() -> ExitCode {
 
 fn run(Cli { command, common }: Cli) -> Result<()> {
     let resources = machine::resources(&common)?;
+    let coordinator = common.coordinator.as_deref().filter(|url| !url.is_empty());
+    let required = || coordinator.ok_or_else(|| Error::new(Kind::Request, "this command needs --coordinator URL"));
+    let request = request(&command, &common)?;
+    // Only now, since reading standard input must stay interruptible.
+    machine::catch_signals(&resources.control);
+    let log = |text: String| progress::note(&text);
     let display = Display::start(&resources.control);
     let warnings = display.clone();
-    let mut session = Session::new(options(&common)?, settings(&common)?, resources, move |text| {
-        warnings.note(&format!("warning: {text}"))
-    })?;
-    let mut printer = Printer::new(&common, &session.resources.stores, display.clone())?;
-    let script = match command {
-        Command::Demo { dir } => {
-            machine::catch_signals(&session.resources.control);
-            return demo::run(&mut session, &dir, &mut printer, &display);
+    let warn = move |text| warnings.note(&format!("warning: {text}"));
+    let mut printer = Printer::new(&common, &resources.stores, display.clone())?;
+    let result = match (command, coordinator) {
+        (Command::Coordinator { listen, insecure, allow_path, task_timeout }, _) => {
+            let task_timeout = std::time::Duration::from_secs(task_timeout.into());
+            cluster::serve(
+                &CoordinatorOptions { listen, is_insecure: insecure, allowed_paths: allow_path, task_timeout },
+                resources,
+                log,
+            )
         }
-        Command::Sql { sql, file } => script(sql, file)?,
-        Command::Optimize { table, zorder_by, predicate, target_size, full } => {
-            target_size.map(|size| session.settings.set(settings::TARGET_SIZE.name, &size.to_string())).transpose()?;
-            let address = sql::quote(&session.locate(&table_name(&session, &table)?)?.to_string());
-            let clauses = [
-                full.then(|| "FULL".into()),
-                predicate.map(|text| format!("WHERE {text}")),
-                zorder_by.map(|names| format!("ZORDER BY ({names})")),
-            ];
-            single(format!(
-                "OPTIMIZE delta.{address}\n{}",
-                clauses.into_iter().flatten().collect::<Vec<_>>().join("\n")
-            ))?
+        (Command::Worker { slots, listen, advertise, insecure }, _) => {
+            let slots = slots.map_or(resources.threads + 1, usize::from);
+            cluster::work(
+                &WorkerOptions { coordinator: required()?.into(), slots, listen, advertise, is_insecure: insecure },
+                resources,
+                &log,
+            )
         }
-        Command::Merge { table, source, on, sequence_by, delete_when } => single(
-            Upsert { table: table_name(&session, &table)?, source, keys: on, sequence_by, delete_when }
-                .to_sql(&mut session)?,
-        )?,
+        (Command::Jobs { command }, _) => {
+            jobs::run(&Client::new(required()?, &resources.control, warn)?, command, &mut printer)
+        }
+        (Command::Demo { .. }, Some(_)) => fail!(Request, "the demo runs in this process; leave out --coordinator"),
+        (Command::Demo { dir }, None) => {
+            demo::run(&mut Session::for_request(&request, resources, warn)?, &dir, &mut printer, &display)
+        }
+        (_, Some(url)) => {
+            Client::new(url, &resources.control, warn)?.run(request, |outcome, is_last| printer.print(outcome, is_last))
+        }
+        (_, None) => Session::for_request(&request, resources, warn)?
+            .run_command(&request, |outcome, is_last| printer.print(outcome, is_last)),
     };
-    machine::catch_signals(&session.resources.control);
-    let result = session.run(&script, |outcome, is_last| printer.print(outcome, is_last));
     display.clear();
     result
 }
 
-fn single(statement: String) -> Result<String> {
-    if sql::split(&statement)?.len() > 1 {
-        fail!(Request, "a condition or a list of columns cannot hold a semicolon");
-    }
-    Ok(statement)
-}
-
-fn options(common: &Common) -> Result<Options> {
-    let tables = args::pairs("--table", &common.table)?
-        .into_iter()
-        .map(|(name, address)| (name.to_lowercase(), address))
-        .collect();
-    Ok(Options {
+/// What a job command asks for, wherever it runs.
+fn request(command: &Command, common: &Common) -> Result<SubmitRequest> {
+    let mut settings = args::pairs("--set", &common.set)?;
+    let command = match command.clone() {
+        Command::Sql { sql, file } => Some(Job::Sql(script(sql, file)?)),
+        Command::Optimize { table, zorder_by, predicate, target_size, full } => {
+            settings.extend(target_size.map(|size| (settings::TARGET_SIZE.name.into(), size.to_string())));
+            Some(Job::Optimize(api::Optimize { table, zorder_by, predicate, full }))
+        }
+        Command::Merge { table, source, on, sequence_by, delete_when } => {
+            Some(Job::Merge(api::Merge { table, source, on, sequence_by, delete_when }))
+        }
+        _ => None,
+    };
+    // Under its proper name, a later setting replaces an earlier one however each was spelled.
+    let named = |(name, value): (String, String)| Ok((settings::Setting::named(&name)?.name.to_string(), value));
+    Ok(SubmitRequest {
+        command,
         warehouse: common.warehouse.clone(),
-        tables,
+        tables: args::pairs("--table", &common.table)?.into_iter().collect(),
+        settings: settings.into_iter().map(named).collect::<Result<_>>()?,
         job_id: common.job_id.clone(),
         dry_run: common.dry_run,
-        is_simulated: false,
+        working_dir: std::env::current_dir().unwrap_or_default().display().to_string(),
     })
-}
-
-fn settings(common: &Common) -> Result<Settings> {
-    let mut settings = Settings::default();
-    args::pairs("--set", &common.set)?.iter().try_for_each(|(name, value)| settings.set(name, value))?;
-    Ok(settings)
-}
-
-/// A TABLE argument is a name as in SQL, unless it looks like a path or only a path has a table.
-fn table_name(session: &Session, text: &str) -> Result<TableName> {
-    let exists = |name: &TableName| dredge_coordinator::log::Log::new(&session.locate(name)?).exists();
-    let (address, named) =
-        (TableName::Address(text.into()), TableName::Named(text.split('.').map(String::from).collect()));
-    if let Some(inner) = text.strip_prefix("delta.`").and_then(|rest| rest.strip_suffix('`')) {
-        return Ok(TableName::Address(inner.into()));
-    }
-    let is_path = text.contains(['/', ':']) || text.starts_with('.') || (!exists(&named)? && exists(&address)?);
-    Ok(if is_path { address } else { named })
 }
 
 fn script(text: Option<String>, file: Option<std::path::PathBuf>) -> Result<String> {

@@ -49,6 +49,11 @@ impl Control {
         self.done.fetch_add(bytes, Relaxed);
     }
 
+    /// The progress since the last call.
+    pub fn take_done(&self) -> u64 {
+        self.done.swap(0, Relaxed)
+    }
+
     pub fn count_scanned(&self, bytes: u64) {
         self.scanned.fetch_add(bytes, Relaxed);
     }

@@ -1,6 +1,6 @@
 //! Deletion vectors: the positions of the rows that a file still holds but the table does not.
 
-use crate::storage::{Location, Stores};
+use crate::storage::{Location, Stores, encode_path};
 use crate::{Error, Kind, Result, fail};
 use dredge_proto::DeletionVector;
 use roaring::RoaringTreemap;
@@ -24,7 +24,7 @@ fn location(vector: &DeletionVector, root: &Location, stores: &Stores) -> Result
             let parts = text.len().checked_sub(ENCODED_UUID_CHARS).and_then(|start| text.split_at_checked(start));
             let named = parts.and_then(|(folder, id)| Some((folder, Uuid::from_slice(&z85::decode(id).ok()?).ok()?)));
             let Some((folder, id)) = named else { fail!(Storage, "'{text}' does not name a deletion vector") };
-            Ok(Some(root.join(format!("{folder}/{}", file_name(id)).trim_start_matches('/'))))
+            stores.logged(root, &encode_path(format!("{folder}/{}", file_name(id)).trim_start_matches('/'))).map(Some)
         }
         other => fail!(Unsupported, "deletion vectors of storage type '{other}' are not supported"),
     }

@@ -28,6 +28,19 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// `None` for success.
+    pub fn of_exit_code(code: u8) -> Option<Self> {
+        let kinds = [
+            Self::Request,
+            Self::Conflict,
+            Self::Data,
+            Self::Unsupported,
+            Self::CommitUnknown,
+            Self::Interrupted(code & 127),
+        ];
+        (code != 0).then(|| kinds.into_iter().find(|kind| kind.exit_code() == code).unwrap_or(Self::Storage))
+    }
+
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Storage | Self::Missing => 1,
@@ -105,13 +118,25 @@ fn from_arrow(error: &ArrowError) -> Error {
 
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
-        ours(&error).unwrap_or_else(|| from_arrow(&error))
+        Self::from(&error)
+    }
+}
+
+impl From<&ArrowError> for Error {
+    fn from(error: &ArrowError) -> Self {
+        ours(error).unwrap_or_else(|| from_arrow(error))
     }
 }
 
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
-        ours(&error).unwrap_or_else(|| match error.find_root() {
+        Self::from(&error)
+    }
+}
+
+impl From<&DataFusionError> for Error {
+    fn from(error: &DataFusionError) -> Self {
+        ours(error).unwrap_or_else(|| match error.find_root() {
             DataFusionError::ArrowError(cause, _) => from_arrow(cause),
             DataFusionError::Execution(cause) => Self::new(Kind::Data, cause),
             DataFusionError::Plan(cause) | DataFusionError::Configuration(cause) => Self::new(Kind::Request, cause),

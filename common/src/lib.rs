@@ -4,6 +4,7 @@
 pub mod control;
 pub mod deletion;
 mod error;
+pub mod network;
 pub mod partition;
 pub mod schema;
 pub mod settings;

@@ -148,6 +148,16 @@ fn nested(entries: &[(&[String], String)]) -> String {
     format!("{{{}}}", entries.chunk_by(|a, b| a.0[0] == b.0[0]).map(member).collect::<Vec<_>>().join(","))
 }
 
+/// A bound of at most `chars` characters. `None` if no string that short lies above the text.
+pub fn shortened(text: &str, chars: usize, upper: bool) -> Option<String> {
+    let mut prefix: String = text.chars().take(chars).collect();
+    if upper && prefix.len() < text.len() {
+        let last = prefix.pop()?;
+        prefix.push((last..=char::MAX).nth(1)?);
+    }
+    Some(prefix)
+}
+
 /// A bound as JSON, rounded outwards where the format is coarser than the value.
 fn render_bound(value: &Value, kind: &Type, upper: bool) -> Option<String> {
     let time = |millis: i128, pattern: &str| {
@@ -169,16 +179,7 @@ fn render_bound(value: &Value, kind: &Type, upper: bool) -> Option<String> {
         (Value::Int(micros), Type::Timestamp) => time(millis(*micros), "%Y-%m-%dT%H:%M:%S%.3fZ"),
         (Value::Int(micros), Type::TimestampNtz) => time(millis(*micros), "%Y-%m-%dT%H:%M:%S%.3f"),
         (Value::Float(number), _) => serde_json::Number::from_f64(*number).map(|number| number.to_string()),
-        (Value::Text(text), _) if text.chars().count() <= STRING_PREFIX_CHARS => Some(quoted(text)),
-        (Value::Text(text), _) => {
-            let mut prefix: String = text.chars().take(STRING_PREFIX_CHARS).collect();
-            if upper {
-                prefix = prefix.trim_end_matches(char::MAX).into();
-                let last = prefix.pop()?;
-                prefix.push((last..=char::MAX).nth(1)?);
-            }
-            Some(quoted(&prefix))
-        }
+        (Value::Text(text), _) => shortened(text, STRING_PREFIX_CHARS, upper).map(|text| quoted(&text)),
         _ => None,
     }
 }

@@ -1,6 +1,8 @@
 //! From a statement to one commit: the SQL front end, a planner for each kind of job, the driver
 //! that all jobs share, and the Delta log. Only this crate can write a log.
 
+pub mod cluster;
+mod command;
 mod describe;
 pub mod job;
 pub mod log;
@@ -11,5 +13,7 @@ mod session;
 pub mod sql;
 mod write;
 
-pub use merge::Upsert;
 pub use session::{Options, Outcome, Session};
+
+/// For a thread that runs a session: planning recurses as deep as a statement's expressions nest.
+pub const STACK_BYTES: usize = 512 << 20;

@@ -46,8 +46,10 @@ pub struct Session {
     pub settings: Settings,
     pub resources: Arc<Resources>,
     pub(crate) views: HashMap<String, (sql::Query, Rc<Source>)>,
-    /// Columns of CSV files that have one of these names get its type, not an inferred one.
-    pub(crate) csv_types: Schema,
+    /// Columns of CSV and JSON files that have one of these names get its type, not an inferred one.
+    pub(crate) text_types: Schema,
+    /// If its plans run on a cluster.
+    pub(crate) seat: Option<Arc<crate::cluster::Seat>>,
     engine: OnceCell<Engine>,
     warn: Box<dyn Fn(String)>,
     jobs_run: usize,
@@ -67,7 +69,8 @@ impl Session {
             settings,
             resources,
             views: HashMap::new(),
-            csv_types: Schema::default(),
+            text_types: Schema::default(),
+            seat: None,
             engine: OnceCell::new(),
             warn,
             jobs_run: 0,
@@ -81,7 +84,8 @@ impl Session {
     pub(crate) fn engine(&self) -> Result<&Engine> {
         match self.engine.get() {
             Some(engine) => Ok(engine),
-            None => Engine::new(&self.resources, &self.settings).map(|engine| self.engine.get_or_init(|| engine)),
+            None => Engine::new(&self.resources, &self.settings, self.seat.clone())
+                .map(|engine| self.engine.get_or_init(|| engine)),
         }
     }
 
@@ -137,11 +141,16 @@ impl Session {
             Statement::Create(create) => self.job(source, &create.table, &create),
             Statement::Insert(insert) => self.job(source, &insert.table, &insert),
             Statement::Merge(merge) => self.job(source, &merge.table, &*merge),
-            Statement::Optimize(optimize) => self.job(source, &optimize.table, &optimize),
+            Statement::Optimize(optimize) => self.job(source, &optimize.table, &*optimize),
         }
     }
 
     fn job(&mut self, source: &Source, table: &TableName, job: &dyn Job) -> Result<Outcome> {
+        if matches!(table, TableName::Named(parts) if parts.len() == 1)
+            && self.views.contains_key(&table.default_alias())
+        {
+            fail!(Request, "`{}` is a temporary view, which cannot be written", table.default_alias());
+        }
         self.jobs_run += 1;
         // A generated id is printed by the statement whose outcome was unknown, so those before it are done.
         let resumes_at =
@@ -203,8 +212,9 @@ impl Session {
             fail!(Request, "`{}` is not a table's name; write a path as delta.`…`", parts.join("."));
         }
         // Names know no letter case, so new tables go in lower case; a folder spelled as given wins.
-        let (warehouse, path) = (stores.locate(&self.options.warehouse)?, parts.join("/"));
-        let is_spelled = path != path.to_lowercase() && crate::log::Log::new(&warehouse.join(&path)).exists()?;
-        Ok(warehouse.join(&if is_spelled { path } else { path.to_lowercase() }))
+        let at = |path: &str| stores.locate(&format!("{}/{path}", self.options.warehouse));
+        let path = parts.join("/");
+        let is_spelled = path != path.to_lowercase() && crate::log::Log::new(&at(&path)?).exists()?;
+        at(&if is_spelled { path } else { path.to_lowercase() })
     }
 }

@@ -1,10 +1,15 @@
 //! The plain data that crosses a process boundary: Delta log actions, plans, tasks, outcomes and
-//! journal records. Everything here is serialised as JSON, and nothing here does I/O.
+//! journal records. These are serialised as JSON; the job API is gRPC.
 
 mod actions;
 mod filter;
 mod plan;
 mod task;
+
+/// Generated from `api.proto`.
+pub mod api {
+    tonic::include_proto!("dredge.v1");
+}
 
 pub use actions::*;
 pub use filter::*;

@@ -102,6 +102,8 @@ pub struct Counts {
     /// Read while planning.
     pub bytes_read: u64,
     pub planning_ms: u64,
+    /// The part of `planning_ms` spent reading a MERGE's source.
+    pub source_ms: u64,
 }
 
 /// The version of [`Record`], and of everything within it, that this release writes.

@@ -157,7 +157,7 @@ impl Outcome {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Format {
     Parquet,
-    Csv { header: bool },
+    Csv { header: bool, skips_empty_rows: bool },
     Json,
 }
 

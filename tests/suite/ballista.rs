@@ -25,7 +25,7 @@ fn compaction_tasks_run_once_each_on_an_executor() {
     let plan = node::tasks(&resources, &output, &tasks.iter().enumerate().collect::<Vec<_>>()).unwrap();
 
     let batches: Vec<_> = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let codec = Arc::new(Codec::new(resources));
+        let codec = Arc::new(Codec::new(move |_| resources.clone()));
         let config = SessionConfig::new_with_ballista().with_ballista_physical_extension_codec(codec.clone());
         let state = SessionStateBuilder::new().with_config(config.clone()).with_default_features().build();
         let url = format!(
@@ -49,7 +49,7 @@ fn compaction_tasks_run_once_each_on_an_executor() {
     let mut reports: Vec<_> = batches.iter().flat_map(|batch| node::reports(batch).unwrap()).collect();
     reports.sort_by_key(|(number, _)| *number);
     assert_eq!(
-        reports.iter().map(|(number, outcome)| (*number, outcome.as_ref().unwrap().added.len())).collect::<Vec<_>>(),
+        reports.iter().map(|(number, outcome)| (*number, outcome.added.len())).collect::<Vec<_>>(),
         [(0, 1), (1, 1), (2, 1)]
     );
     let written = sandbox.rows(&format!("SELECT id FROM parquet.`{}/*-ballista-*`", sandbox.root("t")));

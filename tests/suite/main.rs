@@ -3,8 +3,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod ballista;
+mod cluster;
 mod layout;
 mod model;
 mod sandbox;
 mod simulation;
 mod slt;
+mod upsert;

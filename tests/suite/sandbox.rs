@@ -5,14 +5,20 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use dredge_common::Result;
 use dredge_common::settings::Settings;
 use dredge_common::storage::{Location, Stores};
+use dredge_coordinator::cluster::Client;
 use dredge_coordinator::job::JobResult;
 use dredge_coordinator::log::Snapshot;
 use dredge_coordinator::{Options, Outcome, Session};
+use dredge_proto::api::{SubmitRequest, submit_request::Command};
 use dredge_worker::Resources;
 use std::sync::Arc;
 
 pub struct Sandbox {
     pub session: Session,
+    /// If set, scripts run on that cluster.
+    pub coordinator: Option<String>,
+    /// A cluster keeps no session, so these are sent ahead of every script.
+    session_statements: String,
     _folder: Option<tempfile::TempDir>,
 }
 
@@ -30,7 +36,8 @@ fn cells(batch: &RecordBatch) -> Vec<Vec<String>> {
 impl Sandbox {
     pub fn on_disk() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        Self { session: Self::at(folder.path().to_str().unwrap()).session, _folder: Some(folder) }
+        let sandbox = Self::at(folder.path().to_str().unwrap());
+        Self { _folder: Some(folder), ..sandbox }
     }
 
     pub fn in_memory() -> Self {
@@ -42,13 +49,18 @@ impl Sandbox {
     }
 
     pub fn new(options: Options, resources: Resources) -> Self {
-        Self { session: Session::new(options, Settings::default(), resources, drop).unwrap(), _folder: None }
+        Self {
+            session: Session::new(options, Settings::default(), resources, drop).unwrap(),
+            coordinator: None,
+            session_statements: String::new(),
+            _folder: None,
+        }
     }
 
     /// The rows of the script's queries, and the result of its last job.
     pub fn run(&mut self, script: &str) -> Result<(Vec<Vec<String>>, JobResult)> {
         let (mut rows, mut result) = (Vec::new(), JobResult::default());
-        self.session.run(script, |outcome, _| {
+        let take = |outcome, _| {
             match outcome {
                 Outcome::Rows(_, mut batches) => {
                     batches.try_for_each(|batch| batch.map(|batch| rows.extend(cells(&batch))))?
@@ -57,7 +69,20 @@ impl Sandbox {
                 Outcome::Nothing => {}
             }
             Ok(())
-        })?;
+        };
+        match &self.coordinator {
+            None => self.session.run(script, take)?,
+            Some(url) => {
+                let command = Some(Command::Sql(format!("{}{script}", self.session_statements)));
+                let lasting = script.split(';').filter(|sql| {
+                    ["SET ", "RESET ", "CREATE TEMPORARY "].iter().any(|start| sql.trim().starts_with(start))
+                });
+                self.session_statements.extend(lasting.map(|sql| format!("{sql};")));
+                let request =
+                    SubmitRequest { command, warehouse: self.session.options.warehouse.clone(), ..Default::default() };
+                Client::new(url, &self.session.resources.control, drop)?.run(request, take)?;
+            }
+        }
         Ok((rows, result))
     }
 

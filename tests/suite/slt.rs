@@ -4,6 +4,7 @@
 //! Beyond sqllogictest's format, `# exit N` before `statement error` gives the exit code, and text after
 //! `error` must be in the message. A failed statement must leave every file as it was.
 
+use crate::cluster::Cluster;
 use crate::sandbox::Sandbox;
 
 fn files(sandbox: &Sandbox) -> Vec<String> {
@@ -40,6 +41,16 @@ fn run_record(sandbox: &mut Sandbox, record: &str) -> Result<(), String> {
 
 #[test]
 fn every_file_passes() {
+    run_files(None);
+}
+
+#[test]
+fn every_file_passes_on_two_workers() {
+    let cluster = Cluster::start(2, &[]);
+    run_files(Some(&cluster.url));
+}
+
+fn run_files(coordinator: Option<&str>) {
     let paths: Vec<_> = std::fs::read_dir("tests/slt").unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!paths.is_empty());
     let mut failures = Vec::new();
@@ -47,6 +58,7 @@ fn every_file_passes() {
         let remote =
             std::env::var("DREDGE_SLT_WAREHOUSE").map(|prefix| format!("{prefix}/{:x}", rand::random::<u64>()));
         let mut sandbox = remote.map_or_else(|_| Sandbox::on_disk(), |warehouse| Sandbox::at(&warehouse));
+        sandbox.coordinator = coordinator.map(String::from);
         for record in std::fs::read_to_string(&path).unwrap().split("\n\n") {
             failures.extend(
                 run_record(&mut sandbox, record)

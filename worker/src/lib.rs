@@ -13,6 +13,7 @@ mod resources;
 mod rewrite;
 pub mod rows;
 pub mod sample;
+pub mod service;
 pub mod write;
 
 pub use resources::{Resources, heaviest_first, side_by_side};

@@ -218,12 +218,16 @@ impl Storage for Cloud {
 
     fn delete(&self, keys: &[String]) -> Result<()> {
         let paths = keys.iter().map(|key| self.path(key)).collect::<Result<Vec<_>>>()?;
-        self.call("delete", keys.first().map_or("", String::as_str), |store, _| {
-            let results = store.delete_stream(futures::stream::iter(paths).map(Ok).boxed());
-            let failures = results
-                .filter(|result| std::future::ready(!matches!(result, Err(object_store::Error::NotFound { .. }))));
-            failures.try_for_each(|_| std::future::ready(Ok(())))
-        })
+        let delete = || {
+            self.call("delete", keys.first().map_or("", String::as_str), |store, _| {
+                let results = store.delete_stream(futures::stream::iter(paths.clone()).map(Ok).boxed());
+                let failures = results
+                    .filter(|result| std::future::ready(!matches!(result, Err(object_store::Error::NotFound { .. }))));
+                failures.try_for_each(|_| std::future::ready(Ok(())))
+            })
+        };
+        // A bulk delete is a POST, which the client does not repeat when its connection breaks.
+        delete().or_else(|_| delete())
     }
 
     fn check_put_if_absent(&self, folder: &str) -> Result<()> {

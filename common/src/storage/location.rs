@@ -22,12 +22,16 @@ pub fn decode_path(path: &str) -> String {
 
 /// The stores in use, one for each bucket or container.
 pub struct Stores {
-    open: Mutex<HashMap<String, Arc<dyn Storage>>>,
+    open: Arc<Mutex<HashMap<String, Arc<dyn Storage>>>>,
+    /// If there are any, nothing outside these can be located.
+    allowed: Vec<String>,
+    /// What relative paths start from.
+    working_dir: PathBuf,
 }
 
 impl Default for Stores {
     fn default() -> Self {
-        let stores = Self { open: Mutex::default() };
+        let stores = Self { open: Arc::default(), allowed: Vec::new(), working_dir: PathBuf::new() };
         stores.mount("", Arc::new(Local));
         stores.mount(Self::SCRATCH, Arc::new(Memory::default()));
         stores
@@ -41,6 +45,31 @@ impl Stores {
     /// Serves the addresses that start with `base`, such as `s3://bucket`, from `store`.
     pub fn mount(&self, base: &str, store: Arc<dyn Storage>) {
         self.stores().insert(base.into(), store);
+    }
+
+    /// The same stores, as one job of a cluster sees them. `allowed` holds [`Location::resolved`] addresses.
+    pub fn confined(&self, allowed: &[String], working_dir: Option<&Path>) -> Self {
+        Self {
+            open: self.open.clone(),
+            allowed: allowed.to_vec(),
+            working_dir: working_dir.unwrap_or(&self.working_dir).into(),
+        }
+    }
+
+    fn checked(&self, location: Location) -> Result<Location> {
+        if self.allowed.is_empty() || &*location.base == Self::SCRATCH {
+            return Ok(location);
+        }
+        let address = location.resolved();
+        let holds = |folder: &String| {
+            address
+                .strip_prefix(folder.trim_end_matches('/'))
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        if !self.allowed.iter().any(holds) || address.split('/').any(|part| part == "..") {
+            fail!(Request, "{location} is outside the paths that this cluster allows (--allow-path)");
+        }
+        Ok(location)
     }
 
     fn stores(&self) -> std::sync::MutexGuard<'_, HashMap<String, Arc<dyn Storage>>> {
@@ -57,6 +86,7 @@ impl Stores {
             Some(("file", rest)) => self.local(&decode_path(file_url_path(rest))),
             Some((scheme, rest)) => self.remote(scheme, rest.trim_start_matches('/')),
         }
+        .and_then(|location| self.checked(location))
     }
 
     /// Finds a file that the log of the table at `root` names.
@@ -64,14 +94,14 @@ impl Stores {
         match split_scheme(path) {
             Some(("file", _)) => self.locate(path),
             Some(_) => self.locate(&decode_path(path)),
-            None if path.starts_with('/') => Ok(root.top().join(decode_path(path).trim_start_matches('/'))),
-            None => Ok(root.join(&decode_path(path))),
+            None if path.starts_with('/') => self.checked(root.top().join(decode_path(path).trim_start_matches('/'))),
+            None => self.checked(root.join(&decode_path(path))),
         }
     }
 
     fn local(&self, path: &str) -> Result<Location> {
-        let absolute =
-            std::path::absolute(path).map_err(|error| Error::new(Kind::Request, format!("{path}: {error}")))?;
+        let absolute = std::path::absolute(self.working_dir.join(path))
+            .map_err(|error| Error::new(Kind::Request, format!("{path}: {error}")))?;
         let key = without_dots(&absolute).to_string_lossy().into_owned();
         Ok(Location { store: self.store("")?, base: "".into(), key })
     }
@@ -151,6 +181,16 @@ impl Location {
             Some((folder, name)) if !folder.is_empty() => (Self { key: folder.into(), ..self.clone() }, name),
             _ => (self.top(), self.key.trim_start_matches('/')),
         }
+    }
+
+    /// The address, with the symbolic links of a local path followed as far as it exists.
+    pub fn resolved(&self) -> String {
+        let path = Path::new(&self.key);
+        let real = path
+            .ancestors()
+            .filter(|_| self.base.is_empty())
+            .find_map(|start| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?)));
+        real.map_or_else(|| self.to_string(), |real| real.display().to_string())
     }
 
     pub fn is_remote(&self) -> bool {
@@ -284,6 +324,19 @@ mod tests {
         let root = stores.locate("/t").unwrap();
         assert_eq!(stores.logged(&root, &encode_path("p=a%20b +/f")).unwrap().to_string(), "/t/p=a%20b +/f");
         assert_eq!(stores.logged(&root, "file:/other/a%20b").unwrap().to_string(), "/other/a b");
+    }
+
+    #[test]
+    fn confinement_holds_against_dots_links_and_longer_names() {
+        let folder = std::env::temp_dir().join(format!("dredge-{}", uuid::Uuid::new_v4()));
+        std::fs::create_dir_all(folder.join("lake")).unwrap();
+        std::os::unix::fs::symlink(&folder, folder.join("lake/up")).unwrap();
+        let lake = Stores::default().locate(folder.join("lake").to_str().unwrap()).unwrap();
+        let stores = Stores::default().confined(&[lake.resolved()], Some(&folder));
+        assert!(stores.locate("lake/new/t").is_ok());
+        assert!(["lake2", "lake/../x", "lake/up/x"].iter().all(|path| stores.locate(path).is_err()));
+        assert!(["../x", "new/../../x", "/x", "file:/x"].iter().all(|path| stores.logged(&lake, path).is_err()));
+        std::fs::remove_dir_all(folder).unwrap();
     }
 
     #[test]

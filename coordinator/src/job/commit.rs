@@ -169,6 +169,9 @@ impl Committer<'_> {
             "txnId": uuid::Uuid::new_v4().to_string(),
             "dredge": self.identity.receipt(&result),
         });
+        plan.metadata
+            .iter()
+            .for_each(|metadata| info["operationParameters"]["description"] = json!(metadata.description));
         plan.read_version.into_iter().for_each(|version| info["readVersion"] = version.into());
         self.session
             .settings

@@ -31,6 +31,7 @@ use dredge_common::storage::Location;
 use dredge_common::{Error, Kind, Result, fail, settings};
 use dredge_proto::{Inputs, JobKind, Plan, Slice, Txn, Version};
 use journal::Journal;
+use stash::Place;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -40,6 +41,11 @@ pub trait Job {
     fn name(&self) -> &'static str;
 
     fn plan(&self, planning: &mut Planning) -> Result<Plan>;
+
+    /// Such a job need not wait for others on the same table.
+    fn only_appends(&self) -> bool {
+        false
+    }
 
     /// The rows that the plan's query tasks write to `table`.
     fn query(&self, _planner: &Planner, _table: &Definition) -> Result<Arc<dyn ExecutionPlan>> {
@@ -56,7 +62,8 @@ pub struct Planning<'a> {
     pub stash: &'a mut Stash,
     /// For the plan's [`dredge_proto::Output`].
     pub stem: &'a str,
-    pub is_resumable: bool,
+    /// The job can be resumed, or runs on a cluster.
+    pub wants_small_tasks: bool,
 }
 
 impl Planning<'_> {
@@ -91,10 +98,13 @@ pub fn run(
     request: String,
 ) -> Result<JobResult> {
     let started = Instant::now();
+    let seat = session.seat.as_ref().filter(|_| !session.options.dry_run);
+    let _turn = seat.filter(|_| !job.only_appends()).map(|seat| seat.turn_at(root.to_string())).transpose()?;
     let snapshot = Snapshot::load(root, None)?;
     let generated = || identity::generated_id(statement, snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1));
     let chosen = session.options.job_id.clone();
     let identity = Identity { is_chosen: chosen.is_some(), id: chosen.unwrap_or_else(generated), statement, request };
+    seat.inspect(|seat| (seat.announce)(&identity.id));
     let txn = match (session.settings.get(&settings::TXN_APP_ID), session.settings.number(&settings::TXN_VERSION)) {
         (Some(app_id), Some(version)) => {
             Some(Txn { app_id: app_id.into(), version: version as i64, last_updated: Some(now()) })
@@ -119,7 +129,7 @@ impl Driver<'_> {
             }
             let stem = identity::random_name();
             if self.session.options.dry_run {
-                let mut stash = Stash::new(&self.session.resources, &stem, None)?;
+                let mut stash = Stash::new(&self.session.resources, &stem, Place::Private)?;
                 let result = estimate::estimate(
                     &self.session.resources,
                     &self.plan(snapshot, &stem, &mut stash)?,
@@ -213,7 +223,7 @@ impl Driver<'_> {
             planner,
             stash,
             stem,
-            is_resumable: self.identity.is_chosen,
+            wants_small_tasks: self.identity.is_chosen || session.seat.is_some(),
         };
         let mut plan = self.job.plan(&mut planning)?;
         if let Some(snapshot) = &planning.snapshot {
@@ -260,7 +270,12 @@ impl Driver<'_> {
             *slot = journal.claim()?.map(Attempt::resumed);
             self.journal = Some(journal);
         }
-        let mut stash = Stash::new(resources, stem, self.journal.as_ref().map(Journal::folder))?;
+        let place = match &self.journal {
+            Some(journal) => Place::Journal(journal.folder()),
+            None if self.session.seat.is_some() => Place::Shared(self.root.clone()),
+            None => Place::Private,
+        };
+        let mut stash = Stash::new(resources, stem, place)?;
         let attempt = match slot {
             Some(attempt) => {
                 attempt.find_base(self.root, snapshot.as_ref())?;
@@ -307,10 +322,11 @@ impl Driver<'_> {
         let query =
             |slice| self.job.query(&Planner::new(session, self.source, plan.inputs.clone(), slice)?, definition);
         // More tasks than threads keep the processors busy while some wait for storage.
-        let slots = match (session.options.is_simulated, self.root.is_remote()) {
-            (true, _) => 1,
-            (_, true) => 2 * resources.threads + 4,
-            (_, false) => resources.threads + 1,
+        let slots = || match &session.seat {
+            _ if session.options.is_simulated => 1,
+            Some(seat) => seat.share(),
+            None if self.root.is_remote() => 2 * resources.threads + 4,
+            None => resources.threads + 1,
         };
         let mut recorder = Recorder {
             attempt,
@@ -318,7 +334,7 @@ impl Driver<'_> {
             is_eager: session.options.is_simulated,
             next_record: Instant::now(),
         };
-        runner::Runner { engine: session.engine()?, slots, query: &query }.run(&plan, pending, &mut recorder)
+        runner::Runner { engine: session.engine()?, slots: &slots, query: &query }.run(&plan, pending, &mut recorder)
     }
 
     fn commit(&self, attempt: &Attempt, definition: &Definition) -> Result<JobResult> {
@@ -390,6 +406,12 @@ impl Driver<'_> {
             };
         };
         if matches!(error.kind, Kind::Storage | Kind::Missing | Kind::Interrupted(_)) && !is_stale {
+            // The files may be missing because another run has committed the job and tidied up.
+            if error.kind == Kind::Missing
+                && let Ok(Some(result)) = self.committed_by_now(attempt.as_ref())
+            {
+                return Ok(Some(result));
+            }
             // A rerun can mend this, so it gets every finished task.
             if let Some(attempt) = &mut attempt {
                 let _ = attempt.record(&mut journal);

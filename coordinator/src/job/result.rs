@@ -155,6 +155,7 @@ pub fn metrics(
         }
         JobKind::Merge => [
             ("numSourceRows", counts.source_rows),
+            ("materializeSourceTimeMs", counts.source_ms),
             ("numOutputRows", output_rows),
             ("numTargetRowsInserted", counts.inserted),
             ("numTargetRowsUpdated", counts.updated),

@@ -1,11 +1,12 @@
-//! Runs a plan's tasks in this process, a few at a time, and hands on their outcomes.
+//! Starts a plan's tasks on the engine, a few at a time, and hands on their outcomes.
 
 use crate::sql::Engine;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use dredge_common::{Error, Result};
 use dredge_proto::{Outcome, Plan, Slice, Task};
-use dredge_worker::node::{self, Report};
-use futures::TryStreamExt;
+use dredge_worker::node;
+use futures::StreamExt;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -29,7 +30,8 @@ pub fn input_bytes(plan: &Plan, task: &Task) -> u64 {
 
 pub struct Runner<'a> {
     pub engine: &'a Engine,
-    pub slots: usize,
+    /// How many tasks may run at once.
+    pub slots: &'a dyn Fn() -> usize,
     /// Plans one slice of the job's query.
     pub query: &'a dyn Fn(Slice) -> Result<Arc<dyn ExecutionPlan>>,
 }
@@ -38,6 +40,7 @@ impl Runner<'_> {
     /// How much of the memory for tasks a task claims. The others stream, and claim none.
     fn claim(&self, plan: &Plan, task: &Task) -> f64 {
         match task {
+            _ if self.engine.seat.is_some() => 0.0,
             Task::Cluster { .. } => {
                 input_bytes(plan, task) as f64 / crate::optimize::cube_bytes(&self.engine.resources) as f64
             }
@@ -46,22 +49,41 @@ impl Runner<'_> {
         }
     }
 
+    /// Each partition of the rows gets a writer, and files, of its own. That pays only if each has
+    /// enough to fill them.
+    fn rows(&self, plan: &Plan, slice: Slice) -> Result<Arc<dyn ExecutionPlan>> {
+        let rows = (self.query)(slice)?;
+        let files_each = if plan.output.layout.partition_columns.is_empty() { 2 } else { 64 };
+        let writers = rows.properties().partitioning.partition_count();
+        let bytes_each = plan.counts.query.bytes / (slice.count * writers.max(1)) as u64;
+        Ok(if writers > 1 && bytes_each / files_each < plan.output.target_size {
+            Arc::new(CoalescePartitionsExec::new(rows))
+        } else {
+            rows
+        })
+    }
+
     fn start(&self, plan: &Plan, number: usize) -> Result<impl Future<Output = Result<Outcome>> + use<>> {
         let resources = &self.engine.resources;
         let node = match &plan.tasks[number] {
             Task::Query { slice, change_feed } => {
-                node::write(resources, &plan.output, number, *change_feed, (self.query)(*slice)?)?
+                node::write(resources, &plan.output, number, *change_feed, self.rows(plan, *slice)?)?
             }
             task => node::tasks(resources, &plan.output, &[(number, task)])?,
         };
-        let batches = self.engine.stream(node)?;
+        let (batches, root) = (self.engine.stream(node)?, resources.stores.locate(&plan.output.layout.root)?);
         Ok(async move {
-            let batches: Vec<_> = batches.try_collect().await?;
-            let reports: Vec<Report> = batches.iter().map(node::reports).collect::<Result<Vec<_>>>()?.concat();
-            reports.into_iter().try_fold(Outcome::default(), |mut all, (_, outcome)| {
-                all.absorb(outcome?);
-                Ok(all)
-            })
+            // A query may have several writers. All are heard out, so that no file goes unnoticed.
+            let (mut all, mut result) = (Outcome::default(), Ok(()));
+            for batch in batches.collect::<Vec<_>>().await {
+                let reports = batch.map_err(Error::from).and_then(|batch| node::reports(&batch));
+                result =
+                    result.and(reports.map(|reports| reports.into_iter().for_each(|(_, outcome)| all.absorb(outcome))));
+            }
+            if result.is_err() && !all.written.is_empty() {
+                let _ = tokio::task::block_in_place(|| root.delete(&all.written));
+            }
+            result.map(|()| all)
         })
     }
 
@@ -72,7 +94,7 @@ impl Runner<'_> {
         let mut running: BTreeMap<usize, f64> = BTreeMap::new();
         let mut result = Ok(());
         loop {
-            while let Some(&number) = pending.front().filter(|_| result.is_ok() && running.len() < self.slots) {
+            while let Some(&number) = pending.front().filter(|_| result.is_ok() && running.len() < (self.slots)()) {
                 let claim = self.claim(plan, &plan.tasks[number]);
                 if !running.is_empty() && running.values().sum::<f64>() + claim > 1.0 {
                     break;

@@ -1,5 +1,4 @@
-//! Where planning leaves rows for tasks: beside the journal if there is one, so that a resumed job
-//! sees the same changes; otherwise in memory, and past a budget on the spill disk.
+//! Where planning leaves rows for tasks.
 
 use arrow::array::RecordBatch;
 use dredge_common::storage::{Location, Stores};
@@ -9,26 +8,39 @@ use dredge_worker::{Resources, rows};
 use std::io::Write;
 use std::sync::Arc;
 
+pub enum Place {
+    /// The journal's folder, so that a resumed job sees the same changes.
+    Journal(Location),
+    /// Below this table, where workers reach them, until the job ends.
+    Shared(Location),
+    /// Memory, and past a budget the spill disk.
+    Private,
+}
+
 pub struct Stash {
     resources: Arc<Resources>,
     stem: String,
-    durable: Option<Location>,
-    memory: Location,
-    in_memory: Vec<String>,
+    place: Place,
+    /// Holds the files in `temporary`.
+    folder: Location,
+    temporary: Vec<String>,
     memory_bytes: u64,
     spilled: Vec<tempfile::TempPath>,
     files: usize,
 }
 
 impl Stash {
-    pub fn new(resources: &Arc<Resources>, stem: &str, durable: Option<Location>) -> Result<Self> {
-        let memory = resources.stores.locate(Stores::SCRATCH)?;
+    pub fn new(resources: &Arc<Resources>, stem: &str, place: Place) -> Result<Self> {
+        let folder = match &place {
+            Place::Journal(folder) | Place::Shared(folder) => folder.clone(),
+            Place::Private => resources.stores.locate(Stores::SCRATCH)?,
+        };
         Ok(Self {
             resources: resources.clone(),
             stem: stem.into(),
-            durable,
-            memory,
-            in_memory: Vec::new(),
+            place,
+            folder,
+            temporary: Vec::new(),
             memory_bytes: 0,
             spilled: Vec::new(),
             files: 0,
@@ -54,18 +66,26 @@ impl Stash {
     fn write(&mut self, bytes: Vec<u8>) -> Result<String> {
         self.files += 1;
         // The name sorts before the journal's records, which keeps their listings short.
-        let name = format!("-rows-{}-{}.arrows", self.stem, self.files);
-        if let Some(folder) = &self.durable {
-            let mut upload = folder.join(&name).upload()?;
-            upload.write_all(&bytes)?;
-            return upload.finish().map(|()| folder.join(&name).to_string());
-        }
+        let within = if matches!(self.place, Place::Shared(_)) { "_dredge/" } else { "" };
+        let name = format!("{within}-rows-{}-{}.arrows", self.stem, self.files);
         self.memory_bytes += bytes.len() as u64;
-        if self.memory_bytes <= self.resources.memory / 8 {
-            let file = self.memory.join(&name);
-            self.in_memory.push(name);
-            return file.put(bytes.into()).map(|()| file.to_string());
+        let file = self.folder.join(&name);
+        match self.place {
+            Place::Private if self.memory_bytes > self.resources.memory / 8 => return self.spill(&bytes),
+            Place::Private | Place::Shared(_) => self.temporary.push(name),
+            Place::Journal(_) => {}
         }
+        if file.is_remote() {
+            let mut upload = file.upload()?;
+            upload.write_all(&bytes)?;
+            upload.finish()?;
+        } else {
+            file.put(bytes.into())?;
+        }
+        Ok(file.to_string())
+    }
+
+    fn spill(&mut self, bytes: &[u8]) -> Result<String> {
         let folder = &self.resources.spill_dir;
         let failure = |error| {
             Error::new(
@@ -74,7 +94,7 @@ impl Stash {
             )
         };
         let mut file = tempfile::Builder::new().prefix("dredge-").tempfile_in(folder).map_err(failure)?;
-        file.write_all(&bytes).map_err(failure)?;
+        file.write_all(bytes).map_err(failure)?;
         let address = file.path().display().to_string();
         self.spilled.push(file.into_temp_path());
         Ok(address)
@@ -83,6 +103,8 @@ impl Stash {
 
 impl Drop for Stash {
     fn drop(&mut self) {
-        let _ = self.memory.delete(&self.in_memory);
+        if !self.temporary.is_empty() {
+            let _ = self.folder.delete(&self.temporary);
+        }
     }
 }

@@ -156,7 +156,7 @@ impl<'a> Clauses<'a> {
                             .fields()
                             .iter()
                             .map(|field| field.name().as_str())
-                            .filter(|name| *name != PRESENT_COLUMN)
+                            .filter(|name| !name.starts_with("__dredge"))
                             .collect::<Vec<_>>();
                         let hint = dredge_common::settings::suggestion(&name, known.iter().copied());
                         fail!(

@@ -97,7 +97,9 @@ impl Job for Merge {
         let mut source =
             self.source.as_ref().map(|(relation, _)| Source::plan(planner, relation, &self.alias)).transpose()?;
         let clauses = Clauses::resolve(planner, self, table, &target, source.as_ref())?;
+        let started = std::time::Instant::now();
         source.as_mut().map(|source| source.read(planner)).transpose()?;
+        plan.counts.source_ms = started.elapsed().as_millis() as u64;
 
         let (mut selection, keys) = prune::select(planner, self, &clauses, &target, source.as_ref())?;
         plan.reads = ReadSet {

@@ -18,9 +18,8 @@ pub struct Upsert {
     pub delete_when: Option<String>,
 }
 
-fn names(list: &str) -> Result<Vec<String>> {
-    let whole = |path: Vec<String>| path.iter().map(|name| quote(name)).collect::<Vec<_>>().join(".");
-    Ok(parse_column_list(list)?.into_iter().map(whole).collect())
+fn quoted(path: &[String]) -> String {
+    path.iter().map(|name| quote(name)).collect::<Vec<_>>().join(".")
 }
 
 impl Upsert {
@@ -47,29 +46,47 @@ impl Upsert {
     pub fn to_sql(&self, session: &mut Session) -> Result<String> {
         let root = session.locate(&self.table)?;
         let table = Snapshot::required(&root, None)?.definition.clone();
-        session.csv_types = table.shape.schema.clone();
-        let (keys, sequence) = (names(&self.keys)?, names(self.sequence_by.as_deref().unwrap_or_default())?);
+        session.text_types = table.shape.schema.clone();
+        let (keys, sequence) =
+            (parse_column_list(&self.keys)?, parse_column_list(self.sequence_by.as_deref().unwrap_or_default())?);
         if keys.is_empty() || sequence.len() > 1 {
             fail!(Request, "--on takes one or more columns, and --sequence-by one");
         }
+        keys.iter().try_for_each(|key| table.shape.resolve(key).map(drop).map_err(|error| error.within("--on")))?;
+        // Rows are told apart, and put in order, by the values that the table would hold.
+        let typed = |prefix: &str, path: &Vec<String>| match table.shape.resolve(path) {
+            Ok((_, field)) if !field.kind.is_nested() => format!("CAST({prefix}{} AS {})", quoted(path), field.kind),
+            _ => format!("{prefix}{}", quoted(path)),
+        };
+        let each_key = |text: &dyn Fn(&Vec<String>) -> String, separator| {
+            keys.iter().map(text).collect::<Vec<_>>().join(separator)
+        };
         let is_deletion =
             self.delete_when.as_ref().map_or("false".into(), |condition| format!("(\n{condition}\n) IS TRUE"));
-        let mut source = format!("SELECT *, {is_deletion} AS __dredge_delete FROM {}", self.relation(session)?);
-        let mut is_newer = "true".to_string();
-        if let Some(sequence) = sequence.first() {
-            let order =
-                format!("PARTITION BY {} ORDER BY {sequence} DESC NULLS LAST, __dredge_delete DESC", keys.join(", "));
-            source = format!(
-                "SELECT * FROM (SELECT *, row_number() OVER ({order}) AS __dredge_rank FROM ({source})) WHERE __dredge_rank = 1"
-            );
-            // A table that keeps the sequence also ignores an event older than its row.
-            if table.shape.resolve(&parse_column_list(sequence)?[0]).is_ok() {
-                is_newer = format!("(t.{sequence} IS NULL OR s.{sequence} >= t.{sequence})");
-            }
-        }
-        let on: Vec<String> = keys.iter().map(|key| format!("t.{key} <=> s.{key}")).collect();
-        let mut sql =
-            format!("MERGE INTO delta.{} t\nUSING ({source}) s\nON {}\n", quote(&root.to_string()), on.join(" AND "));
+        let order =
+            sequence.first().map(|path| format!("ORDER BY {} DESC NULLS LAST, __dredge_delete DESC", typed("", path)));
+        let ranked = format!(
+            "SELECT *, row_number() OVER (PARTITION BY {} {}) AS __dredge_rank\nFROM (SELECT *, {is_deletion} AS __dredge_delete FROM {})",
+            each_key(&|key| typed("", key), ", "),
+            order.as_deref().unwrap_or_default(),
+            self.relation(session)?
+        );
+        let keeps = if order.is_some() {
+            "__dredge_rank = 1".into()
+        } else {
+            let values = each_key(&|key| format!("{}, {}", serde_json::json!(key.join(".")), quoted(key)), ", ");
+            format!(
+                "dredge_check(true, __dredge_rank = 1, 'multiple source rows have one key, and no --sequence-by chooses among them', {values})"
+            )
+        };
+        let source = format!("SELECT * FROM ({ranked}) WHERE {keeps}");
+        // A table that keeps the sequence also ignores an event older than its row.
+        let is_newer = match sequence.first().filter(|path| table.shape.resolve(path).is_ok()) {
+            Some(path) => format!("(t.{0} IS NULL OR {1} >= t.{0})", quoted(path), typed("s.", path)),
+            None => "true".into(),
+        };
+        let on = each_key(&|key| format!("t.{} <=> {}", quoted(key), typed("s.", key)), " AND ");
+        let mut sql = format!("MERGE INTO delta.{} t\nUSING ({source}) s\nON {}\n", quote(&root.to_string()), on);
         if self.delete_when.is_some() {
             sql += &format!("WHEN MATCHED AND s.__dredge_delete AND {is_newer} THEN DELETE\n");
         }

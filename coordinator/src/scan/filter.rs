@@ -47,7 +47,7 @@ impl Truths {
         }
     }
 
-    pub fn is_not_true(self) -> Filter {
+    pub fn untrue(self) -> Filter {
         self.two_valued().is_false
     }
 }

@@ -49,6 +49,21 @@ fn without_voids(kind: &mut Type) {
     }
 }
 
+/// Makes text be read straight as a table's type, so that no guess comes between. Names keep the
+/// file's spelling, and a field that the table lacks stays, to be refused.
+fn adopt(inferred: &mut Type, declared: &Type) {
+    match (&mut *inferred, declared) {
+        (Type::Struct(own), Type::Struct(fields)) => fields.iter().for_each(|field| match find(own, &field.name) {
+            Some(position) => adopt(&mut own[position].kind, &field.kind),
+            None => own.push(field.clone()),
+        }),
+        (Type::Array { element: own, .. }, Type::Array { element, .. }) => adopt(own, element),
+        (Type::Void, _) | (Type::Struct(_), Type::Map { .. }) => *inferred = declared.clone(),
+        (own, _) if !own.is_nested() && !declared.is_nested() => *inferred = declared.clone(),
+        _ => {}
+    }
+}
+
 impl PlainFiles {
     pub fn find(location: &Location, format: Format) -> Result<Self> {
         let (mut folder, mut pattern) = (location.clone(), String::new());
@@ -96,9 +111,10 @@ impl PlainFiles {
 
     /// The columns of all the files, by name.
     fn file_columns(&self, planner: &Planner) -> Result<Vec<Field>> {
+        let stores = &planner.session.resources.stores;
         let threads = if self.folder.is_remote() { 16 } else { planner.session.resources.threads };
         let schemas = side_by_side(&self.entries, threads, |entry| {
-            infer::schema(&self.folder.join(&entry.name), entry.size, self.format)
+            infer::schema(&stores.logged(&self.folder, &encode_path(&entry.name))?, entry.size, self.format)
         })?;
         let mut fields: Vec<Field> = Vec::new();
         for (entry, schema) in self.entries.iter().zip(schemas) {
@@ -128,15 +144,13 @@ impl PlainFiles {
         if fields.is_empty() {
             fail!(Data, "the file {} is empty, so its columns are unknown", self.folder.join(self.first_name()));
         }
-        let declared = &planner.session.csv_types.0;
-        for field in &mut fields {
-            match find(declared, &field.name).filter(|_| matches!(self.format, Format::Csv { .. })) {
-                // The text reaches the table as it is, and the table's type decides what it means.
-                Some(position) if declared[position].kind == Type::String || field.kind == Type::Timestamp => {
-                    field.kind = declared[position].kind.clone()
-                }
-                _ if self.format != Format::Parquet => without_voids(&mut field.kind),
-                _ => {}
+        if self.format != Format::Parquet {
+            for field in &mut fields {
+                let declared = &planner.session.text_types.0;
+                find(declared, &field.name)
+                    .into_iter()
+                    .for_each(|position| adopt(&mut field.kind, &declared[position].kind));
+                without_voids(&mut field.kind);
             }
         }
         Ok(fields)

@@ -34,6 +34,8 @@ pub struct Provider {
     /// Row groups that fail it are left out, whatever the query's own filters.
     pub filter: Filter,
     pub slice: Slice,
+    /// The most partitions that a scan has.
+    pub partitions: usize,
     pub is_historic: bool,
 }
 
@@ -54,6 +56,7 @@ impl Provider {
             files,
             filter: Filter::EVERYTHING,
             slice: Slice::WHOLE,
+            partitions: planner.engine.scan_partitions(Slice::WHOLE),
             is_historic: false,
         }
     }
@@ -136,7 +139,7 @@ impl TableProvider for Provider {
 
         let bytes = share(&(0..files.iter().map(|(_, add)| add.size.max(1)).sum()), self.slice.index, self.slice.count);
         let worth = ((bytes.end - bytes.start) / SMALLEST_SHARE).max(files.len() as u64 / 8) as usize;
-        let partitions = worth.clamp(1, state.config().target_partitions());
+        let partitions = worth.clamp(1, self.partitions);
         let splits: Vec<Vec<Split>> =
             (0..partitions).map(|index| self.splits(&files, share(&bytes, index, partitions))).collect();
 

@@ -19,6 +19,8 @@ pub struct Range {
     pub step: i64,
     pub rows: u64,
     pub slice: Slice,
+    /// The most partitions that a scan has.
+    pub partitions: usize,
     pub resources: Arc<Resources>,
 }
 
@@ -34,14 +36,13 @@ impl TableProvider for Range {
 
     async fn scan(
         &self,
-        state: &dyn Session,
+        _: &dyn Session,
         projection: Option<&Vec<usize>>,
         _: &[Expr],
         _: Option<usize>,
     ) -> PlanResult<Arc<dyn ExecutionPlan>> {
         let rows = share(&(0..self.rows), self.slice.index, self.slice.count);
-        let partitions =
-            (((rows.end - rows.start) / SMALLEST_SHARE) as usize).clamp(1, state.config().target_partitions());
+        let partitions = (((rows.end - rows.start) / SMALLEST_SHARE) as usize).clamp(1, self.partitions);
         let shares: Vec<_> = (0..partitions).map(|index| share(&rows, index, partitions)).collect();
         Ok(dredge_worker::node::range(
             &self.resources,

@@ -91,7 +91,7 @@ impl Selection {
         let selection = Self {
             files,
             filter: translator.truths(predicate).is_true,
-            failing: others.clone().is_not_true(),
+            failing: others.clone().untrue(),
             is_by_partition,
         };
         Ok(selection.passing(&others.is_true, shape))

@@ -5,12 +5,15 @@
 //! the left side guard the right.
 
 use super::functions::{self, cast};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, Result};
+use datafusion::common::{Column, DFSchema, NullEquality, Result, ScalarValue};
+use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Union, lit, when};
+use datafusion::logical_expr::{
+    Expr, ExprFunctionExt, ExprSchemable, Join, LogicalPlan, LogicalPlanBuilder, Operator, Union, lit, when,
+};
 use std::sync::Arc;
 
 /// The type for values of all these types, if DataFusion's choice would not do.
@@ -77,7 +80,28 @@ pub fn has_subquery(expr: &Expr) -> bool {
     expr.exists(is_subquery).unwrap_or(true)
 }
 
-fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+/// Gives values that are joined as text Spark's spelling.
+fn spell<'a>(parts: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
+    for part in parts {
+        if part.get_type(schema).is_ok_and(|kind| kind.is_floating() || kind.is_temporal()) {
+            *part = cast(std::mem::take(part), &DataType::Utf8View)?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether it holds an interval of hours, minutes or seconds, which makes a date a timestamp.
+fn has_time_of_day(expr: &Expr, schema: &DFSchema) -> Result<bool> {
+    let is_timed = |part: &Expr| {
+        Ok(
+            matches!(part.as_literal(), Some(ScalarValue::IntervalMonthDayNano(Some(interval))) if interval.nanoseconds != 0),
+        )
+    };
+    Ok(matches!(expr.get_type(schema), Ok(DataType::Duration(_)))
+        || (matches!(expr.get_type(schema), Ok(DataType::Interval(_))) && expr.exists(is_timed)?))
+}
+
+fn node(mut expr: Expr, schema: &DFSchema, zone: &str) -> Result<Expr> {
     use Operator::*;
     match &mut expr {
         Expr::BinaryExpr(binary)
@@ -97,6 +121,20 @@ fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
             let number = datafusion::logical_expr::cast(std::mem::take(&mut *binary.right), DataType::Int8);
             *binary.right = when(is_open, number).end()?.eq(lit(1i8));
         }
+        Expr::BinaryExpr(binary) if binary.op == StringConcat => {
+            spell([&mut *binary.left, &mut *binary.right], schema)?
+        }
+        Expr::BinaryExpr(binary)
+            if matches!(binary.op, Plus | Minus)
+                && (has_time_of_day(&binary.left, schema)? || has_time_of_day(&binary.right, schema)?) =>
+        {
+            for side in [&mut *binary.left, &mut *binary.right]
+                .into_iter()
+                .filter(|side| matches!(side.get_type(schema), Ok(DataType::Date32)))
+            {
+                *side = cast(std::mem::take(side), &DataType::Timestamp(TimeUnit::Microsecond, Some(zone.into())))?;
+            }
+        }
         Expr::InList(list) => unify(std::iter::once(&mut *list.expr).chain(&mut list.list), schema)?,
         Expr::Case(case) => {
             if let Some(value) = &mut case.expr {
@@ -108,10 +146,14 @@ fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
             )?;
         }
         Expr::ScalarFunction(call) => match call.func.name() {
-            "coalesce" | "nvl" | "nullif" | "greatest" | "least" | "array" | "make_array" => {
-                unify(&mut call.args, schema)?
+            "nullif" | "greatest" | "least" | "array" | "make_array" => unify(&mut call.args, schema)?,
+            "concat" if call.args.iter().any(|part| part.get_type(schema).is_ok_and(|kind| kind.is_nested())) => {
+                return Ok(datafusion::functions_nested::expr_fn::array_concat(call.args.clone()));
             }
-            "if" | "nvl2" => unify(call.args.iter_mut().skip(1), schema)?,
+            "concat" | "concat_ws" => spell(&mut call.args, schema)?,
+            "round" if matches!(call.args[0].get_type(schema), Ok(DataType::Float64)) => {
+                return Ok(functions::round(call.args[0].clone(), call.args.get(1).cloned().unwrap_or(lit(0))));
+            }
             _ => {}
         },
         _ => {}
@@ -120,17 +162,17 @@ fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
 }
 
 /// For an expression that stands outside a query.
-pub fn expr(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+pub fn expr(expr: Expr, schema: &DFSchema, zone: &str) -> Result<Expr> {
     let with_subqueries = LogicalPlan::Filter(datafusion::logical_expr::Filter::new(
         expr,
         Arc::new(LogicalPlanBuilder::empty(false).build()?),
     ));
     let expr = with_subqueries
-        .map_subqueries(|subquery| plan(subquery).map(Transformed::yes))?
+        .map_subqueries(|subquery| plan(subquery, zone).map(Transformed::yes))?
         .data
         .expressions()
         .swap_remove(0);
-    Ok(expr.transform_up(|part| node(part, schema).map(Transformed::yes))?.data)
+    Ok(expr.transform_up(|part| node(part, schema, zone).map(Transformed::yes))?.data)
 }
 
 /// DataFusion has already cast the values to its own common type.
@@ -155,7 +197,7 @@ fn union(inputs: Vec<Arc<LogicalPlan>>) -> Result<LogicalPlan> {
     };
     let kinds: Vec<Option<DataType>> = (0..inputs[0].schema().fields().len()).map(kind).collect();
     let conformed = |input: &Arc<LogicalPlan>| {
-        let column = |(column, kind): (datafusion::common::Column, &Option<DataType>)| match kind {
+        let column = |(column, kind): (Column, &Option<DataType>)| match kind {
             Some(kind) => Ok(cast(Expr::Column(column.clone()), kind)?.alias_qualified(column.relation, column.name)),
             None => Ok(Expr::Column(column)),
         };
@@ -167,18 +209,41 @@ fn union(inputs: Vec<Arc<LogicalPlan>>) -> Result<LogicalPlan> {
     Union::try_new_with_loose_types(inputs).map(LogicalPlan::Union)
 }
 
-pub fn plan(plan: LogicalPlan) -> Result<LogicalPlan> {
+/// DataFusion plans EXCEPT ALL and INTERSECT ALL as joins that ignore how often a row occurs. Numbering
+/// each row's repeats, and joining on the number too, makes them count.
+fn counting_repeats(join: &Join) -> Result<LogicalPlan> {
+    let numbered = |side: &Arc<LogicalPlan>, name: &str| {
+        let columns: Vec<Expr> = side.schema().columns().into_iter().map(Expr::Column).collect();
+        LogicalPlanBuilder::from(side.clone()).window([row_number().partition_by(columns).build()?.alias(name)])
+    };
+    let names = ["__dredge_left_repeat", "__dredge_right_repeat"];
+    let mut on = join.on.clone();
+    on.push((Expr::Column(Column::new_unqualified(names[0])), Expr::Column(Column::new_unqualified(names[1]))));
+    let (left, right) = (numbered(&join.left, names[0])?.build()?, numbered(&join.right, names[1])?.build()?);
+    let joined = Join { left: left.into(), right: right.into(), on, ..join.clone() };
+    LogicalPlanBuilder::from(LogicalPlan::Join(joined).recompute_schema()?)
+        .project(join.left.schema().columns().into_iter().map(Expr::Column))?
+        .build()
+}
+
+pub fn plan(plan: LogicalPlan, zone: &str) -> Result<LogicalPlan> {
     let coerced = plan.transform_up_with_subqueries(|plan| {
         let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
         let plan = plan.map_expressions(|expr| {
             let name = names.save(&expr);
             Ok(expr
-                .transform_up(|part| node(part, &schema).map(Transformed::yes))?
+                .transform_up(|part| node(part, &schema, zone).map(Transformed::yes))?
                 .update_data(|expr| name.restore(expr)))
         })?;
         let plan = match plan.data {
             LogicalPlan::Values(rows) => values(rows.values, &rows.schema)?,
             LogicalPlan::Union(all) => union(all.inputs)?,
+            LogicalPlan::Join(join)
+                if join.null_equality == NullEquality::NullEqualsNull
+                    && !matches!(*join.left, LogicalPlan::Distinct(_)) =>
+            {
+                counting_repeats(&join)?
+            }
             other => other.recompute_schema()?,
         };
         Ok(Transformed::yes(plan))

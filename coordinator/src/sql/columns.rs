@@ -40,7 +40,10 @@ impl Reader<'_> {
             let declared = self.source.text(start..self.parser.index()).to_lowercase().replace(char::is_whitespace, "");
             field.metadata.insert(crate::write::BOUNDED_TEXT.into(), declared.into());
         }
-        while !*closed {
+        if *closed {
+            return Ok(field);
+        }
+        loop {
             if self.takes("NOT NULL") {
                 field.nullable = false;
             } else if self.takes("COMMENT") {
@@ -64,10 +67,9 @@ impl Reader<'_> {
                 field.metadata.insert(crate::write::GENERATED.into(), self.predicate()?.text.into());
                 self.expect_token(Token::RParen)?;
             } else {
-                break;
+                return Ok(field);
             }
         }
-        Ok(field)
     }
 
     fn data_type(&mut self, closed: &mut bool) -> Result<Type> {

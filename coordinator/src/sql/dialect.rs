@@ -32,9 +32,13 @@ impl Dialect for Spark {
         c.is_alphanumeric() || c == '_'
     }
 
-    /// For `DIV`.
+    /// For `DIV`, and for `IS DISTINCT FROM`, whose right side would otherwise swallow a following AND.
     fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
-        if !parser.parse_keyword(Keyword::DIV) {
+        let is_distinct = parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]);
+        if is_distinct || parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]) {
+            let node = if is_distinct { Expr::IsDistinctFrom } else { Expr::IsNotDistinctFrom };
+            return Some(parser.parse_subexpr(precedence).map(|right| node(left.clone().into(), right.into())));
+        } else if !parser.parse_keyword(Keyword::DIV) {
             return None;
         }
         let op = BinaryOperator::MyIntegerDivide;

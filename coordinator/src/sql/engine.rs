@@ -1,11 +1,14 @@
 //! DataFusion, set up for Spark's SQL, behind blocking calls.
 
 use super::functions;
+use crate::cluster::Seat;
 use arrow::array::RecordBatch;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::SessionConfig;
 use dredge_common::settings::Settings;
@@ -19,10 +22,12 @@ pub struct Engine {
     pub state: SessionState,
     pub runtime: Handle,
     pub resources: Arc<Resources>,
+    /// If plans run on a cluster.
+    pub seat: Option<Arc<Seat>>,
 }
 
 /// One for the process. Expression trees recurse, so its threads get deep stacks.
-fn runtime(threads: usize) -> Result<Handle> {
+pub fn runtime(threads: usize) -> Result<Handle> {
     static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
     let build = || {
         tokio::runtime::Builder::new_multi_thread()
@@ -34,8 +39,19 @@ fn runtime(threads: usize) -> Result<Handle> {
     RUNTIME.get_or_init(build).as_ref().map(|runtime| runtime.handle().clone()).map_err(Error::internal)
 }
 
+/// Whether a plan means the same once DataFusion has serialised it. Window functions and ordered
+/// aggregates lose their direction and their treatment of nulls, so such plans stay on the coordinator.
+fn is_portable(plan: &Arc<dyn ExecutionPlan>) -> bool {
+    let is_ordered = |aggregate: &AggregateExec| {
+        aggregate.aggr_expr().iter().any(|function| function.ignore_nulls() || !function.order_bys().is_empty())
+    };
+    let loses_meaning =
+        plan.is::<WindowAggExec>() || plan.is::<BoundedWindowAggExec>() || plan.downcast_ref().is_some_and(is_ordered);
+    !loses_meaning && plan.children().into_iter().all(is_portable)
+}
+
 impl Engine {
-    pub fn new(resources: &Arc<Resources>, settings: &Settings) -> Result<Self> {
+    pub fn new(resources: &Arc<Resources>, settings: &Settings, seat: Option<Arc<Seat>>) -> Result<Self> {
         let mut config = SessionConfig::new()
             .with_target_partitions(resources.threads)
             .with_create_default_catalog_and_schema(false);
@@ -47,6 +63,11 @@ impl Engine {
         // Our scans take no dynamic filters, so building them would be waste.
         options.optimizer.enable_dynamic_filter_pushdown = false;
         options.optimizer.enable_join_dynamic_filter_pushdown = false;
+        if seat.is_none() && resources.threads <= 4 {
+            // With few threads, building one hash table costs less than repartitioning both sides.
+            options.optimizer.hash_join_single_partition_threshold = (resources.memory / 16) as usize;
+        }
+        let config = seat.iter().fold(config, |config, seat| seat.configure(config));
         // The rest of the memory is for the writers.
         let pool = Arc::new(FairSpillPool::new((resources.memory / 2) as usize));
         let environment = RuntimeEnvBuilder::new()
@@ -58,9 +79,15 @@ impl Engine {
             .with_runtime_env(environment.build_arc()?)
             .with_default_features();
         builder.expr_planners().get_or_insert_default().splice(..0, functions::planners());
-        let mut state = builder.build();
+        // Tasks carry the session's id, and by it workers know their job.
+        let mut state = seat.iter().fold(builder, |builder, seat| builder.with_session_id(seat.name.clone())).build();
         functions::register(&mut state)?;
-        Ok(Self { state, runtime: runtime(resources.threads)?, resources: resources.clone() })
+        Ok(Self { state, runtime: runtime(resources.threads)?, resources: resources.clone(), seat })
+    }
+
+    /// Into how many parts to share out one scan. On a cluster, a slice is a task already.
+    pub fn scan_partitions(&self, slice: dredge_proto::Slice) -> usize {
+        if self.seat.is_some() && slice.count > 1 { 1 } else { self.state.config().target_partitions() }
     }
 
     pub fn physical(&self, plan: &LogicalPlan) -> Result<Arc<dyn ExecutionPlan>> {
@@ -69,7 +96,12 @@ impl Engine {
 
     pub fn stream(&self, plan: Arc<dyn ExecutionPlan>) -> Result<SendableRecordBatchStream> {
         let _inside = self.runtime.enter();
-        Ok(execute_stream(plan, self.state.task_ctx())?)
+        // Workers have their functions set up for UTC.
+        let is_utc = self.state.config_options().execution.time_zone.as_deref() == Some("UTC");
+        match &self.seat {
+            Some(seat) if is_utc && is_portable(&plan) => Ok(seat.clone().stream(plan, &self.state)),
+            _ => Ok(execute_stream(plan, self.state.task_ctx())?),
+        }
     }
 
     /// Runs a plan as its batches are taken.

@@ -21,7 +21,7 @@ mod statement;
 pub use coerce::has_subquery;
 pub use columns::{parse_column_list, parse_schema};
 pub use datafusion::sql::sqlparser::ast::{Expr, Query, TableFactor};
-pub use engine::Engine;
+pub use engine::{Engine, runtime};
 pub use parse::parse;
 pub use planner::Planner;
 pub use rewrite::cast_to;

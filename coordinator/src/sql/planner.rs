@@ -73,7 +73,7 @@ impl<'a> Planner<'a> {
         rewrite::apply(self, source, &mut query)?;
         self.sql()
             .sql_statement_to_plan(ast::Statement::Query(query.into()))
-            .and_then(coerce::plan)
+            .and_then(|plan| coerce::plan(plan, self.session.settings.time_zone()))
             .map_err(|error| self.explained(source, error))
     }
 
@@ -95,7 +95,7 @@ impl<'a> Planner<'a> {
         rewrite::apply(self, source, &mut expr)?;
         self.sql()
             .sql_to_expr(expr, schema, &mut PlannerContext::new())
-            .and_then(|expr| coerce::expr(expr, schema))
+            .and_then(|expr| coerce::expr(expr, schema, self.session.settings.time_zone()))
             .map_err(|error| self.explained(source, error))
     }
 

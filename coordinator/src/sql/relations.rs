@@ -57,10 +57,12 @@ impl Planner<'_> {
         let reference = self.relations.borrow().references.get(name).cloned();
         let Reference { parts, as_of } = reference.unwrap_or(Reference { parts: vec![name.into()], as_of: None });
         let header = self.session.settings.is(&settings::CSV_HEADER, "true");
+        // In a source of changes, a row of nothing but separators is a spreadsheet's leftover.
+        let skips_empty_rows = !self.session.text_types.0.is_empty();
         let source = match (parts[0].to_lowercase().as_str(), &parts[1..], as_of) {
             (view, [], None) if self.session.views.contains_key(view) => self.view(view)?,
             ("parquet", [address], None) => self.files(address, Format::Parquet)?,
-            ("csv", [address], None) => self.files(address, Format::Csv { header })?,
+            ("csv", [address], None) => self.files(address, Format::Csv { header, skips_empty_rows })?,
             ("json", [address], None) => self.files(address, Format::Json)?,
             ("parquet" | "csv" | "json", [address], Some(_)) => {
                 fail!(Request, "{address} has no versions; only a Delta table has")
@@ -83,6 +85,7 @@ impl Planner<'_> {
     fn source_of(&self, mut provider: Provider) -> Arc<dyn TableSource> {
         self.learn_spellings(&provider.shape.schema);
         provider.slice = self.relations.borrow().slice;
+        provider.partitions = self.engine.scan_partitions(provider.slice);
         provider_as_source(Arc::new(provider))
     }
 
@@ -176,6 +179,7 @@ impl Planner<'_> {
             step,
             rows,
             slice: relations.slice,
+            partitions: self.engine.scan_partitions(relations.slice),
             resources: self.session.resources.clone(),
         })))
     }

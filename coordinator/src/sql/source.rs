@@ -31,6 +31,8 @@ pub fn quote(name: &str) -> String {
 /// Cuts a script at its semicolons.
 pub fn split(text: &str) -> Result<Vec<Source>> {
     let text = text.trim_start_matches('\u{feff}');
+    // Where lines end in a lone CR, a comment would otherwise never end.
+    let text = &if text.contains('\n') { text.into() } else { text.replace('\r', "\n") };
     let line_starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
     let script = Rc::new(Script { text: text.into(), line_starts });
     let empty = || Source { script: script.clone(), ..Source::default() };
@@ -127,7 +129,17 @@ impl Source {
             }
             (_, token) => token,
         };
-        self.tokens.push(TokenWithSpan::new(token, span));
+        match (self.tokens.last_mut(), token) {
+            // Strings side by side are one.
+            (
+                Some(TokenWithSpan { token: Token::SingleQuotedString(head), span: whole }),
+                Token::SingleQuotedString(tail),
+            ) => {
+                *head += &tail;
+                whole.end = span.end;
+            }
+            (_, token) => self.tokens.push(TokenWithSpan::new(token, span)),
+        }
     }
 
     pub(super) fn parser(&self) -> Parser<'static> {

@@ -21,7 +21,13 @@ pub enum Statement {
     Insert(Insert),
     /// Also UPDATE and DELETE.
     Merge(Box<Merge>),
-    Optimize(Optimize),
+    Optimize(Box<Optimize>),
+}
+
+impl Statement {
+    pub fn is_job(&self) -> bool {
+        matches!(self, Self::Create(_) | Self::Insert(_) | Self::Merge(_) | Self::Optimize(_))
+    }
 }
 
 /// As the user spelled it.

@@ -3,7 +3,7 @@
 use super::{NewRows, add_query_tasks};
 use crate::job::{Job, Planning, now};
 use crate::log::{CLUSTERING_DOMAIN, Definition, Snapshot, features, properties};
-use crate::sql::{Create, IfExists, Planner, TableName};
+use crate::sql::{Create, IfExists, Planner};
 use datafusion::common::Column;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::ExecutionPlan;
@@ -206,17 +206,13 @@ impl Job for Create {
             add_query_tasks(planning, &rows, &mut plan)?;
         }
         let parameters = [
-            ("isManaged", matches!(self.table, TableName::Named(_)).to_string()),
+            ("isManaged", "false".into()),
             ("partitionBy", json!(table.metadata.partition_columns).to_string()),
             ("clusterBy", json!(self.cluster_by.iter().map(|names| names.join(".")).collect::<Vec<_>>()).to_string()),
             ("properties", json!(table.metadata.configuration).to_string()),
         ];
         Ok(Plan {
-            operation: Operation::new(
-                JobKind::Write,
-                self.operation_name(),
-                parameters.into_iter().chain(self.comment.clone().map(|text| ("description", text))),
-            ),
+            operation: Operation::new(JobKind::Write, self.operation_name(), parameters),
             protocol: Some(table.protocol)
                 .filter(|protocol| old.is_none_or(|old| old.definition.protocol != *protocol)),
             metadata: Some(table.metadata),

@@ -123,6 +123,10 @@ impl Job for Insert {
         "WRITE"
     }
 
+    fn only_appends(&self) -> bool {
+        matches!(self.mode, InsertMode::Append)
+    }
+
     fn plan(&self, planning: &mut Planning) -> Result<Plan> {
         let (snapshot, settings) = (planning.table()?, &planning.session.settings);
         let table = &snapshot.definition;

@@ -38,12 +38,13 @@ fn is_splittable(plan: &LogicalPlan) -> bool {
 }
 
 /// Adds the tasks that write `rows`. Cutting them up makes smaller files, so it is done only for a
-/// job that can be resumed.
+/// job that can be resumed or spread over workers.
 fn add_query_tasks(planning: &Planning, rows: &LogicalPlan, plan: &mut Plan) -> Result<()> {
     plan.counts.query = DredgeExec::coverage(&planning.planner.engine.physical(rows)?);
     let bytes = plan.counts.query.bytes.saturating_add(planning.planner.range_rows().saturating_mul(RANGE_ROW_BYTES));
     let usual = (bytes / TASKS).min(plan.output.target_size.saturating_mul(LARGEST_TASK)).max(SMALLEST_TASK);
-    let task_bytes = planning.session.settings.number(&settings::TASK_SIZE).or(planning.is_resumable.then_some(usual));
+    let task_bytes =
+        planning.session.settings.number(&settings::TASK_SIZE).or(planning.wants_small_tasks.then_some(usual));
     let count =
         task_bytes.filter(|_| is_splittable(rows)).map_or(1, |size| bytes.div_ceil(size).clamp(1, 100_000)) as usize;
     // Once a commit has change files, readers of the feed look at nothing else in it.

@@ -154,7 +154,7 @@ fn simulate(seed: u64, without: Without) -> Result<u64, String> {
         .for_each(|entry| files.put(&entry.name, START.read(&entry.name).unwrap()).unwrap());
     let schedule = Schedule {
         random: StdRng::seed_from_u64(random.random()),
-        switch_chance: [0.04, 0.15, 0.5][random.random_range(0..3)],
+        switch_chance: [0.0, 0.02, 0.1, 0.5][random.random_range(0..4)],
         fault_chance: 0.0,
         alive: BTreeSet::new(),
         crashed: BTreeSet::new(),
@@ -247,7 +247,7 @@ fn taking_out_any_rule_breaks_a_promise() {
     for (without, promise) in rules {
         let is_broken = |seed| simulate(seed, without).is_err_and(|broken| broken.starts_with(promise));
         let seed =
-            (0..1000).find(|seed| is_broken(*seed)).unwrap_or_else(|| panic!("'{promise}' holds without {without:?}"));
+            (0..5000).find(|seed| is_broken(*seed)).unwrap_or_else(|| panic!("'{promise}' holds without {without:?}"));
         println!("without {without:?}, seed {seed} breaks '{promise}'");
     }
 }

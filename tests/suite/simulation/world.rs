@@ -88,13 +88,14 @@ fn failure() -> Error {
 }
 
 impl View {
-    fn step(&self) -> Fate {
+    /// `is_slow` is for writing a data file or a commit, which is when others mostly get a turn.
+    fn step(&self, is_slow: bool) -> Fate {
         let mut schedule = self.world.schedule.lock().unwrap();
         if schedule.crashed.contains(&self.process) {
             return Fate::Fails;
         }
         let (switch_chance, fault_chance) = (schedule.switch_chance, schedule.fault_chance);
-        if schedule.random.random_bool(switch_chance) {
+        if schedule.random.random_bool(if is_slow { 0.6 } else { switch_chance }) {
             self.world.hand_over(&mut schedule);
             schedule = self.world.turn.wait_while(schedule, |schedule| schedule.running != Some(self.process)).unwrap();
         }
@@ -115,7 +116,7 @@ impl View {
     }
 
     fn call<T>(&self, act: impl FnOnce(&Memory) -> Result<T>) -> Result<T> {
-        match self.step() {
+        match self.step(false) {
             Fate::Fails | Fate::LandsLater => Err(failure()),
             Fate::ReplyLost => act(&self.world.files).and(Err(failure())),
             _ => act(&self.world.files),
@@ -141,7 +142,7 @@ impl Upload for Pending {
             let chance = 2.0 * schedule.fault_chance;
             schedule.random.random_bool(chance)
         };
-        match self.0.step() {
+        match self.0.step(true) {
             // This fails the job for good, and so makes it abort.
             _ if is_bad(self.0.world.schedule.lock().unwrap()) => Err(Error::new(Kind::Data, "simulated bad row")),
             Fate::Fine | Fate::Misleads(_) => self.0.world.files.put(&self.1, self.2.into()),
@@ -198,7 +199,7 @@ impl Storage for View {
                 files.put_if_absent(key, bytes.clone())
             }
         };
-        match self.step() {
+        match self.step(is_commit) {
             Fate::Fine => put(),
             Fate::Fails => Err(failure()),
             Fate::ReplyLost if without == Without::KeepingFilesInDoubt => put().and(Err(failure())),

@@ -4,7 +4,8 @@ use super::{DredgeExec, Plan};
 use crate::Resources;
 use ballista_core::serde::BallistaPhysicalExtensionCodec;
 use datafusion::common::Result;
-use datafusion::execution::TaskContext;
+use datafusion::execution::{SessionStateDefaults, TaskContext};
+use datafusion::logical_expr::ScalarUDF;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use dredge_common::Error;
 use std::sync::Arc;
@@ -12,16 +13,23 @@ use std::sync::Arc;
 /// No protobuf message starts with a zero byte. The digit is the format's version.
 const MARK: &[u8] = b"\0dredge1";
 
-#[derive(Debug)]
+type ResourcesOf = dyn Fn(&TaskContext) -> Arc<Resources> + Send + Sync;
+
 pub struct Codec {
-    /// What decoded nodes run with.
-    resources: Arc<Resources>,
+    resources: Box<ResourcesOf>,
     ballista: BallistaPhysicalExtensionCodec,
 }
 
 impl Codec {
-    pub fn new(resources: Arc<Resources>) -> Self {
-        Self { resources, ballista: BallistaPhysicalExtensionCodec::default() }
+    /// `resources` gives what a task's decoded nodes run with.
+    pub fn new(resources: impl Fn(&TaskContext) -> Arc<Resources> + Send + Sync + 'static) -> Self {
+        Self { resources: Box::new(resources), ballista: BallistaPhysicalExtensionCodec::default() }
+    }
+}
+
+impl std::fmt::Debug for Codec {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("dredge's codec")
     }
 }
 
@@ -37,7 +45,7 @@ impl PhysicalExtensionCodec for Codec {
             (Some(json), [child]) => Ok(DredgeExec::plan(
                 serde_json::from_slice(json).map_err(Error::from)?,
                 child.clone(),
-                &self.resources,
+                &(self.resources)(context),
             )?),
             _ => self.ballista.try_decode(bytes, inputs, context, converter),
         }
@@ -55,4 +63,21 @@ impl PhysicalExtensionCodec for Codec {
         bytes.extend(MARK);
         Ok(serde_json::to_writer(bytes, &ours.work).map_err(Error::from)?)
     }
+
+    /// A function travels by name, and a worker knows Spark's by it. Those of DataFusion's that have the
+    /// same name, and that Spark's are built from, are marked.
+    fn try_encode_udf(&self, function: &ScalarUDF, bytes: &mut Vec<u8>) -> Result<()> {
+        if built_in(function.name()).is_some_and(|built_in| *built_in == *function) {
+            bytes.extend(MARK);
+        }
+        Ok(())
+    }
+
+    fn try_decode_udf(&self, name: &str, _: &[u8]) -> Result<Arc<ScalarUDF>> {
+        Ok(built_in(name).ok_or_else(|| Error::internal(format!("there is no function {name}")))?)
+    }
+}
+
+fn built_in(name: &str) -> Option<Arc<ScalarUDF>> {
+    SessionStateDefaults::default_scalar_functions().into_iter().find(|function| function.name() == name)
 }

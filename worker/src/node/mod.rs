@@ -235,7 +235,8 @@ impl ExecutionPlan for DredgeExec {
                 json_stream(input).and_then(move |task| task::run(resources.clone(), output.clone(), task)).boxed()
             }
             Work::Write { output, number, change_feed } => {
-                futures::stream::once(task::write(resources, output, number, change_feed, input)).boxed()
+                let report = futures::stream::once(task::write(resources, output, number, change_feed, input));
+                return Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), report)));
             }
         };
         let stream = RecordBatchStreamAdapter::new(self.schema(), batches.map_err(Into::into));

@@ -1,5 +1,4 @@
-//! Runs tasks inside a plan node. A task's failure travels as data, so that its kind survives any
-//! runner.
+//! Runs tasks inside a plan node.
 
 use super::{blocking, json_batch, json_items};
 use crate::Resources;
@@ -11,8 +10,8 @@ use dredge_proto::{Outcome, Output, Task};
 use futures::StreamExt;
 use std::sync::Arc;
 
-/// A task's number, and how it ended.
-pub type Report = (usize, Result<Outcome>);
+/// A task's number, and what it did.
+pub type Report = (usize, Outcome);
 
 /// Reads the output of a task node.
 pub fn reports(batch: &RecordBatch) -> Result<Vec<Report>> {
@@ -20,7 +19,7 @@ pub fn reports(batch: &RecordBatch) -> Result<Vec<Report>> {
 }
 
 pub async fn run(resources: Arc<Resources>, output: Arc<Output>, (number, task): (usize, Task)) -> Result<RecordBatch> {
-    json_batch(&[(number, blocking(move || crate::run_task(&resources, &output, &task)).await)])
+    json_batch(&[(number, blocking(move || crate::run_task(&resources, &output, &task)).await?)])
 }
 
 pub async fn write(
@@ -29,15 +28,16 @@ pub async fn write(
     number: usize,
     change_feed: bool,
     mut rows: SendableRecordBatchStream,
-) -> Result<RecordBatch> {
-    // The end of the rows is a message, so that a query that was dropped cannot pass for a finished one.
+) -> datafusion::common::Result<RecordBatch> {
+    // The end of the rows is a message, so that a query that failed or was dropped cannot pass for a
+    // finished one.
     let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Result<RecordBatch>>>(8);
     let feed = async move {
         loop {
-            let next = rows.next().await.map(|batch| batch.map_err(Error::from));
-            let is_last = !matches!(next, Some(Ok(_)));
-            if sender.send(next).await.is_err() || is_last {
-                break;
+            let next = rows.next().await.transpose()?;
+            let is_last = next.is_none();
+            if sender.send(next.map(Ok)).await.is_err() || is_last {
+                return datafusion::common::Result::<()>::Ok(());
             }
         }
     };
@@ -48,5 +48,7 @@ pub async fn write(
         insert(&target, batches.map(|batch| resources.control.check().and(batch)), change_feed)?;
         Ok(target.finish())
     });
-    json_batch(&[(number, futures::join!(written, feed).0)])
+    let (outcome, fed) = futures::join!(written, feed);
+    // The query's own error goes on unchanged: Ballista mends a lost shuffle file by it.
+    fed.and_then(|()| Ok(json_batch(&[(number, outcome?)])?))
 }

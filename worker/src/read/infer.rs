@@ -13,8 +13,8 @@ use serde_json::Value;
 pub fn schema(file: &Location, size: u64, format: Format) -> Result<Schema> {
     match format {
         Format::Parquet => Schema::from_arrow(footer(file, size, Prefetch::Footer)?.0.schema().fields()),
-        Format::Csv { header } => {
-            let (names, records) = text::csv(file, size, header)?;
+        Format::Csv { header, skips_empty_rows } => {
+            let (names, records) = text::csv(file, size, header, skips_empty_rows)?;
             let mut fields: Vec<Field> = Vec::new();
             for name in names {
                 if find(&fields, &name).is_some() {
@@ -32,7 +32,8 @@ pub fn schema(file: &Location, size: u64, format: Format) -> Result<Schema> {
         Format::Json => {
             let mut kind = Type::Struct(Vec::new());
             for (index, record) in text::json(file, size)?.enumerate() {
-                let widened = add_json(&mut kind, &record?);
+                let value = serde_json::from_str(record?.get()).map_err(|error| error.to_string());
+                let widened = value.and_then(|value| add_json(&mut kind, &value));
                 widened.map_err(|cause| malformed(file, format!("record {}: {cause}", index + 1)))?;
             }
             Ok(Schema(if let Type::Struct(fields) = kind { fields } else { Vec::new() }))

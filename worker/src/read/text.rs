@@ -3,13 +3,13 @@
 
 use super::Table;
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringViewBuilder, new_null_array};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use bytes::{Buf, Bytes};
 use dredge_common::schema::{Matching, Role, conform};
 use dredge_common::storage::Location;
 use dredge_common::{Error, Kind, Result, fail, partition};
 use dredge_proto::{Add, Format};
-use serde_json::Value;
+use serde_json::value::RawValue;
 use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
@@ -75,41 +75,61 @@ pub(super) fn csv(
     file: &Location,
     size: u64,
     header: bool,
+    skips_empty_rows: bool,
 ) -> Result<(Vec<String>, impl Iterator<Item = Result<csv::StringRecord>> + Send + use<>)> {
     let mut text = open(file, size)?;
-    let mut reader =
-        csv::ReaderBuilder::new().delimiter(delimiter(text.fill_buf()?)).has_headers(header).from_reader(text);
-    let file = file.clone();
-    let explain = move |error: csv::Error| {
-        let line = error.position().map_or(1, csv::Position::line);
-        match error.into_kind() {
-            csv::ErrorKind::Io(error) => unreadable(&file, error),
-            csv::ErrorKind::UnequalLengths { expected_len, len, .. } => {
-                malformed(&file, format!("line {line} has {len} fields, but the first line has {expected_len}"))
-            }
-            _ => malformed(&file, format!("line {line} is not UTF-8; save the file as UTF-8")),
+    let mut reader = csv::ReaderBuilder::new();
+    let reader = reader.delimiter(delimiter(text.fill_buf()?)).has_headers(false).flexible(true);
+    // The parser ends an open quote at the end of the file without a word, so a last line of our own
+    // shows whether one was open.
+    let (reader, named) = (reader.from_reader(text.chain(&b"\n\0"[..])), file.clone());
+    let line = |position: Option<&csv::Position>| position.map_or(1, csv::Position::line);
+    let records = reader.into_records().map(move |record| {
+        let record = record.map_err(|error| match (line(error.position()), error.into_kind()) {
+            (_, csv::ErrorKind::Io(error)) => unreadable(&named, error),
+            (line, _) => malformed(&named, format!("line {line} is not UTF-8; save the file as UTF-8")),
+        })?;
+        match record.as_slice() {
+            "\0" => Ok(None),
+            all if all.ends_with("\n\0") => Err(malformed(
+                &named,
+                format!("a quote that opens in line {} is never closed", line(record.position())),
+            )),
+            _ => Ok(Some(record)),
         }
-    };
+    });
+    let mut records = records.filter_map(Result::transpose).peekable();
     let name = |(position, name): (usize, &str)| match name.trim() {
         name if header && !name.is_empty() => name.to_string(),
         _ => format!("_c{position}"),
     };
-    let names = reader.headers().map_err(&explain)?.iter().enumerate().map(name).collect();
-    Ok((names, reader.into_records().map(move |record| record.map_err(&explain))))
+    let names: Vec<String> =
+        records.peek().cloned().transpose()?.map_or(Vec::new(), |first| first.iter().enumerate().map(name).collect());
+    let (width, file) = (names.len(), file.clone());
+    let checked = move |record: csv::StringRecord| match record.len() {
+        fields if record.as_slice().trim().is_empty() && (fields != width || skips_empty_rows) => Ok(None),
+        fields if fields != width => Err(malformed(
+            &file,
+            format!("line {} has {fields} fields, but the first line has {width}", line(record.position())),
+        )),
+        _ => Ok(Some(record)),
+    };
+    Ok((names, records.skip(header.into()).filter_map(move |record| record.and_then(&checked).transpose())))
 }
 
-/// The objects of a file of JSON lines, or of JSON arrays.
-pub(super) fn json(file: &Location, size: u64) -> Result<impl Iterator<Item = Result<Value>> + Send + use<>> {
-    let values = serde_json::Deserializer::from_reader(open(file, size)?).into_iter::<Value>();
+/// The objects of a file of JSON lines, or of JSON arrays, as text: a number keeps all its digits.
+pub(super) fn json(file: &Location, size: u64) -> Result<impl Iterator<Item = Result<Box<RawValue>>> + Send + use<>> {
+    let values = serde_json::Deserializer::from_reader(open(file, size)?).into_iter::<Box<RawValue>>();
     let file = file.clone();
     Ok(values.flat_map(move |value| {
-        let object = |value: Value| match value {
-            Value::Object(_) => Ok(value),
-            _ => Err(malformed(&file, "a record is not a JSON object")),
+        let object = |value: Box<RawValue>| match value.get().starts_with('{') {
+            true => Ok(value),
+            false => Err(malformed(&file, "a record is not a JSON object")),
         };
-        match value {
-            Ok(Value::Array(values)) => values.into_iter().map(object).collect(),
-            Ok(value) => vec![object(value)],
+        match value.and_then(|value| {
+            if value.get().starts_with('[') { serde_json::from_str(value.get()) } else { Ok(vec![value]) }
+        }) {
+            Ok(values) => values.into_iter().map(object).collect(),
             Err(error) if error.is_io() => vec![Err(unreadable(&file, error.into()))],
             Err(error) => vec![Err(malformed(&file, error))],
         }
@@ -124,17 +144,17 @@ fn batched<T>(mut records: impl Iterator<Item = Result<T>> + Send) -> impl Itera
 }
 
 fn csv_batch(names: &[String], records: &[csv::StringRecord], schema: &SchemaRef) -> Result<RecordBatch> {
-    let column = |field: &arrow::datatypes::FieldRef| {
+    let column = |field: &FieldRef| {
         let folded = field.name().to_lowercase();
         let Some(position) = names.iter().position(|name| name.to_lowercase() == folded) else {
             return Ok(new_null_array(field.data_type(), records.len()));
         };
-        let is_text = *field.data_type() == arrow::datatypes::DataType::Utf8View;
+        let is_text = *field.data_type() == DataType::Utf8View;
         let mut texts = StringViewBuilder::with_capacity(records.len());
         for text in records.iter().map(|record| &record[position]) {
             texts.append_option(Some(if is_text { text } else { text.trim() }).filter(|text| !text.is_empty()));
         }
-        conform(&(Arc::new(texts.finish()) as ArrayRef), field.data_type(), Matching::Name)
+        read_as(&(Arc::new(texts.finish()) as ArrayRef), field)
     };
     let options = RecordBatchOptions::new().with_row_count(Some(records.len()));
     Ok(RecordBatch::try_new_with_options(
@@ -144,7 +164,24 @@ fn csv_batch(names: &[String], records: &[csv::StringRecord], schema: &SchemaRef
     )?)
 }
 
-fn json_batch(records: &[Value], schema: &SchemaRef) -> Result<RecordBatch> {
+/// The same shape, with text in place of every plain value.
+fn as_text(field: &FieldRef) -> FieldRef {
+    let kind = match field.data_type() {
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(as_text).collect()),
+        DataType::List(element) => DataType::List(as_text(element)),
+        DataType::Map(entry, sorted) => DataType::Map(as_text(entry), *sorted),
+        _ => DataType::Utf8,
+    };
+    Arc::new(field.as_ref().clone().with_data_type(kind))
+}
+
+fn read_as(texts: &ArrayRef, field: &FieldRef) -> Result<ArrayRef> {
+    conform(texts, field.data_type(), Matching::Position)
+        .map_err(|error| error.within(format!("column `{}`", field.name())))
+}
+
+/// Goes by way of text, because Arrow's own reading would cut 1.7 to the integer 1.
+fn json_batch(records: &[Box<RawValue>], schema: &SchemaRef) -> Result<RecordBatch> {
     if schema.fields().is_empty() {
         return Ok(RecordBatch::try_new_with_options(
             schema.clone(),
@@ -152,9 +189,15 @@ fn json_batch(records: &[Value], schema: &SchemaRef) -> Result<RecordBatch> {
             &RecordBatchOptions::new().with_row_count(Some(records.len())),
         )?);
     }
-    let mut decoder = arrow::json::ReaderBuilder::new(schema.clone()).with_coerce_primitive(true).build_decoder()?;
-    decoder.serialize(records)?;
-    Ok(decoder.flush()?.unwrap_or_else(|| RecordBatch::new_empty(schema.clone())))
+    let texts = Arc::new(Schema::new(schema.fields().iter().map(as_text).collect::<Vec<_>>()));
+    let mut decoder = arrow::json::ReaderBuilder::new(texts.clone())
+        .with_batch_size(BATCH_ROWS)
+        .with_coerce_primitive(true)
+        .build_decoder()?;
+    records.iter().try_for_each(|record| decoder.decode(record.get().as_bytes()).map(drop))?;
+    let texts = decoder.flush()?.unwrap_or_else(|| RecordBatch::new_empty(texts));
+    let columns = texts.columns().iter().zip(schema.fields()).map(|(texts, field)| read_as(texts, field));
+    Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
 }
 
 /// Some columns of a text file.
@@ -168,9 +211,12 @@ pub fn read(
     let schema = table.shape.physical_schema(columns);
     table.count_read(add.size);
     let batches: Box<dyn Iterator<Item = Result<RecordBatch>> + Send> = match format {
-        Format::Csv { header } => {
-            let (names, records) = csv(&file, add.size, header)?;
-            Box::new(batched(records).map(move |records| csv_batch(&names, &records?, &schema)))
+        Format::Csv { header, skips_empty_rows } => {
+            let (names, records) = csv(&file, add.size, header, skips_empty_rows)?;
+            Box::new(
+                batched(records)
+                    .map(move |records| csv_batch(&names, &records?, &schema).map_err(|error| malformed(&file, error))),
+            )
         }
         _ => {
             let records = batched(json(&file, add.size)?);

@@ -2,6 +2,7 @@
 
 use super::Target;
 use super::encoding::{self, Choice};
+use super::text::{Pages, TextEncoder};
 use crate::read::{Group, Pieces, Rows};
 use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
@@ -14,11 +15,13 @@ use parquet::basic::{Compression, Encoding};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::properties::WriterProperties;
+use parquet::file::statistics::Statistics;
 use parquet::file::writer::SerializedFileWriter;
 use std::sync::Arc;
 
 pub(super) enum Chunk {
     Encoded(ArrowColumnChunk),
+    Text(Pages, ColumnCloseResult),
     Copied(Pieces, ColumnCloseResult),
 }
 
@@ -26,10 +29,27 @@ pub(super) enum Chunk {
 pub struct Chunks(pub(super) Vec<(Chunk, bool)>);
 
 impl Chunk {
+    /// Parquet's bounds leave NaN out, but Spark, to which it is the largest number, skips by them all
+    /// the same. So a chunk that holds one gets none.
+    pub(super) fn drop_bounds(&mut self) -> Result<()> {
+        let close = match self {
+            Self::Encoded(chunk) => chunk.close_mut(),
+            Self::Text(_, close) | Self::Copied(_, close) => close,
+        };
+        let nulls = close.metadata.statistics().and_then(Statistics::null_count_opt);
+        let statistics = match close.metadata.column_type() {
+            parquet::basic::Type::FLOAT => Statistics::float(None, None, None, nulls, false),
+            _ => Statistics::double(None, None, None, nulls, false),
+        };
+        close.metadata = close.metadata.clone().into_builder().set_statistics(statistics).build()?;
+        close.column_index = None;
+        Ok(())
+    }
+
     pub(super) fn metadata(&self) -> &ColumnChunkMetaData {
         match self {
             Self::Encoded(chunk) => &chunk.close().metadata,
-            Self::Copied(_, close) => &close.metadata,
+            Self::Text(_, close) | Self::Copied(_, close) => &close.metadata,
         }
     }
 }
@@ -109,17 +129,30 @@ pub struct ColumnEncoder<'t> {
     pub column: usize,
     /// The first rows, held until there are enough to choose encodings by.
     sample: Vec<ArrayRef>,
+    /// Once encoding has started, there are either these, one for each leaf, or `text`.
     writers: Vec<ArrowColumnWriter>,
+    text: Option<TextEncoder>,
     nans: Vec<bool>,
 }
 
 impl<'t> ColumnEncoder<'t> {
     pub fn new(target: &'t Target, column: usize) -> Self {
-        Self { target, column, sample: Vec::new(), writers: Vec::new(), nans: vec![false; target.leaves(column).len()] }
+        Self {
+            target,
+            column,
+            sample: Vec::new(),
+            writers: Vec::new(),
+            text: None,
+            nans: vec![false; target.leaves(column).len()],
+        }
+    }
+
+    fn has_started(&self) -> bool {
+        self.text.is_some() || !self.writers.is_empty()
     }
 
     pub fn write(&mut self, array: &ArrayRef) -> Result<()> {
-        if !self.writers.is_empty() {
+        if self.has_started() {
             return self.encode(array);
         }
         self.sample.push(array.clone());
@@ -135,10 +168,16 @@ impl<'t> ColumnEncoder<'t> {
 
     /// Chooses the encodings, if that is still to do, and encodes the rows held for it.
     pub(super) fn start(&mut self) -> Result<()> {
-        if !self.writers.is_empty() {
+        if self.has_started() {
             return Ok(());
         }
         let sample = std::mem::take(&mut self.sample);
+        let is_text = self.target.table.shape.columns[self.column].field.kind == Type::String;
+        if is_text && self.target.compression == Compression::SNAPPY {
+            let choice = encoding::choose(&sample.iter().collect::<Vec<_>>(), false);
+            self.text = Some(TextEncoder::new(&self.target.leaves(self.column)[0], choice == Choice::Dictionary));
+            return sample.iter().try_for_each(|array| self.encode(array));
+        }
         let leaves: Vec<Vec<ArrayRef>> = sample.iter().map(encoding::leaves).collect();
         let mut properties =
             WriterProperties::builder().set_compression(self.target.compression).set_write_batch_size(4096);
@@ -159,6 +198,9 @@ impl<'t> ColumnEncoder<'t> {
     }
 
     fn encode(&mut self, array: &ArrayRef) -> Result<()> {
+        if let Some(text) = &mut self.text {
+            return text.write(array.as_string_view());
+        }
         let column = &self.target.table.shape.columns[self.column];
         if has_floats(&column.field.kind) {
             note_nans(&mut self.nans, array);
@@ -169,11 +211,15 @@ impl<'t> ColumnEncoder<'t> {
 
     /// Too high rather than too low, since the open pages are not compressed yet.
     pub(super) fn estimated_bytes(&self) -> u64 {
-        self.writers.iter().map(|writer| writer.get_estimated_total_bytes() as u64).sum()
+        let leaves = self.writers.iter().map(|writer| writer.get_estimated_total_bytes() as u64);
+        leaves.chain(self.text.as_ref().map(TextEncoder::estimated_bytes)).sum()
     }
 
     pub fn finish(mut self) -> Result<Chunks> {
         self.start()?;
+        if let Some((pages, close)) = self.text.map(TextEncoder::finish).transpose()? {
+            return Ok(Chunks(vec![(Chunk::Text(pages, close), false)]));
+        }
         let chunks =
             self.writers.into_iter().zip(self.nans).map(|(writer, nan)| Ok((Chunk::Encoded(writer.close()?), nan)));
         chunks.collect::<Result<_>>().map(Chunks)

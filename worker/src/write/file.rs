@@ -68,13 +68,17 @@ impl<'t> FileWriter<'t> {
     pub fn append(&mut self, columns: Vec<Chunks>) -> Result<()> {
         self.target.table.resources.control.check()?;
         let mut group = self.writer.next_row_group()?;
-        for (leaf, (chunk, has_nan)) in columns.into_iter().flat_map(|chunks| chunks.0).enumerate() {
+        for (leaf, (mut chunk, has_nan)) in columns.into_iter().flat_map(|chunks| chunks.0).enumerate() {
             self.summaries[leaf] = self.summaries[leaf].take().and_then(|mut so_far| {
                 so_far.merge(summary(chunk.metadata(), self.target.table.shape.follow(&self.paths[leaf])?.1, has_nan)?);
                 Some(so_far)
             });
+            if has_nan {
+                chunk.drop_bounds()?;
+            }
             match chunk {
                 Chunk::Encoded(chunk) => chunk.append_to_row_group(&mut group)?,
+                Chunk::Text(pages, close) => group.append_column(&pages, close)?,
                 Chunk::Copied(pieces, close) => {
                     self.bytes_copied += close.bytes_written;
                     group.append_column(&pieces, close)?;

@@ -8,6 +8,7 @@ mod nulls;
 mod partitioned;
 mod rolling;
 mod target;
+mod text;
 
 pub use column::{Chunks, ColumnEncoder};
 pub use file::FileWriter;

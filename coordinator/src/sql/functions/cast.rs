@@ -1,8 +1,9 @@
 //! CAST, and the cast of a value that is stored in a column.
 //!
-//! The second argument of each function is a null of the wanted type. Where Arrow's own cast does
-//! what Spark's does, the function gives way to it, so that DataFusion can see through it.
+//! The second argument of each function is a null of the wanted type. Only a cast that loses
+//! nothing gives way to DataFusion's own, because DataFusion moves a cast to the other side of a comparison.
 
+use super::text::{java_style, tidied};
 use super::{CAST, TRY_CAST, like_arguments};
 use arrow::array::{Array, ArrayRef, AsArray, StringViewArray, new_null_array};
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, TimeUnit};
@@ -89,24 +90,21 @@ fn check_castable(have: &DataType, wanted: &DataType, matching: Matching) -> Res
     Ok(())
 }
 
+fn is_widening(have: &DataType, wanted: &DataType) -> bool {
+    let is_same_family =
+        (have.is_signed_integer() && wanted.is_signed_integer()) || (have.is_floating() && wanted.is_floating());
+    is_same_family && have.primitive_width() <= wanted.primitive_width()
+}
+
 fn is_arrows_cast(have: &DataType, wanted: &DataType) -> bool {
     let is_time = |kind: &DataType| matches!(kind, DataType::Timestamp(..));
     let differs = (have.is_string() && !wanted.is_string())
         || (wanted.is_string() && (is_time(have) || have.is_floating()))
         || (is_time(have) && (wanted.is_numeric() || matches!(wanted, DataType::Timestamp(_, None))))
-        || (have.is_numeric() && is_time(wanted));
+        || (have.is_numeric() && is_time(wanted))
+        || (have.is_floating() && wanted.is_decimal())
+        || (matches!(have, DataType::Duration(_)) && wanted.is_numeric());
     !(differs || have.is_nested() || wanted.is_nested())
-}
-
-/// A double as Java prints it.
-fn java_style(shortest: &str, number: f64) -> String {
-    match shortest.split_once('e') {
-        _ if number.is_infinite() => shortest.replace("inf", "Infinity"),
-        Some((mantissa, exponent)) if number != 0.0 && !(1e-3..1e7).contains(&number.abs()) => {
-            format!("{mantissa}{}E{exponent}", if mantissa.contains('.') { "" } else { ".0" })
-        }
-        _ => format!("{:?}", shortest.parse::<f64>().unwrap_or(number)),
-    }
 }
 
 fn texts(array: &ArrayRef, text: impl Fn(usize) -> String) -> ArrayRef {
@@ -129,10 +127,21 @@ pub fn convert(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
         (have, _) if is_arrows_cast(have, wanted) => arrows(array, wanted),
         (have, _) if have.is_string() && !wanted.is_binary() => {
             let views = arrows(array, &DataType::Utf8View)?;
-            let trimmed: StringViewArray = views.as_string_view().iter().map(|text| text.map(str::trim)).collect();
+            let trimmed: StringViewArray =
+                views.as_string_view().iter().map(|text| text.map(|text| tidied(text, wanted))).collect();
             if wanted.is_decimal() && trimmed.iter().flatten().any(|text| text.is_empty() || text.contains(['e', 'E']))
             {
-                return arrows(&arrows(&trimmed, &DataType::Float64)?, wanted);
+                let plain = |text: &str| {
+                    text.parse::<f64>()
+                        .ok()
+                        .filter(|_| text.contains(['e', 'E']))
+                        .map_or(text.into(), |number| number.to_string())
+                };
+                let texts: StringViewArray = trimmed
+                    .iter()
+                    .map(|text| text.map(|text| if text.is_empty() { "''".into() } else { plain(text) }))
+                    .collect();
+                return arrows(&texts, wanted);
             }
             arrows(&trimmed, wanted)
         }
@@ -163,6 +172,18 @@ pub fn convert(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
             let numbers = array.as_primitive::<Float64Type>();
             arrows(&texts(array, |row| java_style(&format!("{:e}", numbers.value(row)), numbers.value(row))), wanted)
         }
+        (DataType::Duration(_), _) if wanted.is_numeric() => {
+            let counts = arrows(&arrows(array, &DataType::Duration(TimeUnit::Microsecond))?, &DataType::Int64)?;
+            arrows(
+                &counts.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(i128::from).with_data_type(SECONDS),
+                wanted,
+            )
+        }
+        // By its shortest text: 1.005 is a little less in binary.
+        (have, _) if have.is_floating() && wanted.is_decimal() => {
+            let numbers = arrows(array, &DataType::Float64)?;
+            arrows(&texts(array, |row| numbers.as_primitive::<Float64Type>().value(row).to_string()), wanted)
+        }
         // As a number, a timestamp counts seconds.
         (DataType::Timestamp(..), _) if wanted.is_numeric() => {
             let counts = arrows(&arrows(array, &micros)?, &DataType::Int64)?;
@@ -176,7 +197,7 @@ pub fn convert(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
             )
         }
         (have, DataType::Timestamp(..)) if have.is_numeric() => {
-            let counts = arrows(array, &SECONDS)?
+            let counts = convert(array, &SECONDS)?
                 .as_primitive::<Decimal128Type>()
                 .clone()
                 .with_data_type(DataType::Decimal128(38, 0));
@@ -237,7 +258,7 @@ impl ScalarUDFImpl for Cast {
             _ if have == wanted && (is_plain_column && !wanted.is_decimal() || self.mode == Mode::Strict) => {
                 ExprSimplifyResult::Simplified(arguments.swap_remove(0))
             }
-            Mode::Strict if is_plain_column && is_arrows_cast(&have, &wanted) => {
+            Mode::Strict if is_plain_column && is_widening(&have, &wanted) => {
                 ExprSimplifyResult::Simplified(datafusion::logical_expr::cast(arguments.swap_remove(0), wanted))
             }
             _ => ExprSimplifyResult::Original(arguments),

@@ -5,9 +5,10 @@ mod arithmetic;
 mod cast;
 mod operators;
 mod small;
+mod text;
 
 pub use cast::{assign, cast};
-pub use small::check;
+pub use small::{check, round};
 
 use arrow::array::ArrayRef;
 use datafusion::common::ScalarValue;
@@ -19,11 +20,9 @@ use std::sync::Arc;
 
 pub const CAST: &str = "dredge_cast";
 pub const TRY_CAST: &str = "dredge_try_cast";
-pub const SUM_INPUT: &str = "dredge_sum_input";
-pub const SUM_RESULT: &str = "dredge_sum_result";
 pub const NEGATE: &str = "dredge_negate";
 pub const DIVISIONS: [&str; 3] = ["dredge_divide", "dredge_remainder", "dredge_div"];
-pub const TEMPORAL: &str = "dredge_temporal";
+pub const AS_TEXT: &str = "dredge_as_text";
 
 pub fn register(state: &mut SessionState) -> Result<()> {
     datafusion_spark::register_all(state)?;

@@ -1,8 +1,8 @@
-//! Functions of a few lines each: checked sums, row checks and array indexes.
+//! Functions of a few lines each: checked sums, row checks, array indexes and the like.
 
-use super::{NEGATE, SUM_INPUT, SUM_RESULT, TEMPORAL, like_arguments};
+use super::{AS_TEXT, NEGATE, like_arguments, text};
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
-use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::Result as PlanResult;
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
@@ -18,6 +18,16 @@ enum Purpose {
     /// no Spark type has, so `SumResult` knows to narrow them again.
     SumInput,
     SumResult,
+    /// Anything but a decimal is averaged as a double.
+    AverageInput,
+    /// Gives a quotient the type of an average, which follows from that of the sum.
+    Average,
+    /// Casts to a string, unless the value is binary.
+    AsText,
+    Initcap,
+    ParseTime,
+    /// Of a double.
+    Round,
     /// Reads a string as a time.
     Temporal,
     /// Unlike DataFusion's minus, it does not wrap around.
@@ -39,7 +49,8 @@ fn function(purpose: Purpose) -> ScalarUDF {
 }
 
 pub fn all() -> Vec<ScalarUDF> {
-    [Purpose::SumInput, Purpose::SumResult, Purpose::Temporal, Purpose::Negate, Purpose::Check, Purpose::Index]
+    use Purpose::*;
+    [SumInput, SumResult, AverageInput, Average, AsText, Initcap, ParseTime, Round, Temporal, Negate, Check, Index]
         .map(function)
         .into()
 }
@@ -48,6 +59,10 @@ pub fn all() -> Vec<ScalarUDF> {
 pub fn check(value: Expr, holds: Expr, message: String, values: Vec<(String, Expr)>) -> Expr {
     let values = values.into_iter().flat_map(|(name, value)| [lit(name), value]);
     function(Purpose::Check).call([value, holds, lit(message)].into_iter().chain(values).collect())
+}
+
+pub fn round(number: Expr, digits: Expr) -> Expr {
+    function(Purpose::Round).call(vec![number, datafusion::logical_expr::cast(digits, DataType::Int64)])
 }
 
 /// DataFusion's index for Spark's, which must lie within the array.
@@ -87,9 +102,15 @@ fn run_index(arguments: &[ArrayRef]) -> Result<ArrayRef> {
 impl ScalarUDFImpl for Small {
     fn name(&self) -> &str {
         match self.purpose {
-            Purpose::SumInput => SUM_INPUT,
-            Purpose::SumResult => SUM_RESULT,
-            Purpose::Temporal => TEMPORAL,
+            Purpose::SumInput => "dredge_sum_input",
+            Purpose::SumResult => "dredge_sum_result",
+            Purpose::Temporal => "dredge_temporal",
+            Purpose::AverageInput => "dredge_average_input",
+            Purpose::Average => "dredge_average",
+            Purpose::AsText => AS_TEXT,
+            Purpose::Initcap => "dredge_initcap",
+            Purpose::ParseTime => "dredge_parse_time",
+            Purpose::Round => "dredge_round",
             Purpose::Negate => NEGATE,
             Purpose::Check => "dredge_check",
             Purpose::Index => "dredge_index",
@@ -105,6 +126,11 @@ impl ScalarUDFImpl for Small {
             (Purpose::Check, _) if types.get(1) != Some(&DataType::Boolean) => {
                 fail!(Request, "a condition must be true or false")
             }
+            (Purpose::AverageInput, kind) if !kind.is_decimal() => DataType::Float64,
+            (Purpose::Average, _) if let Some(DataType::Decimal128(precision, scale)) = types.get(1) => {
+                DataType::Decimal128(if *precision == 38 { 38 } else { precision - 6 }, (scale + 4).min(38))
+            }
+            (Purpose::AsText, kind) if !kind.is_binary() => DataType::Utf8View,
             (Purpose::Index, _) => DataType::Int64,
             (Purpose::SumInput, DataType::Int64) => DataType::Decimal256(WIDE_INTEGER - 10, 0),
             (Purpose::SumInput, DataType::Decimal128(29.., scale)) => DataType::Decimal256(WIDE_INTEGER, *scale),
@@ -121,7 +147,7 @@ impl ScalarUDFImpl for Small {
     fn simplify(&self, mut arguments: Vec<Expr>, context: &SimplifyContext) -> PlanResult<ExprSimplifyResult> {
         let have = context.get_data_type(&arguments[0])?;
         Ok(match self.purpose {
-            Purpose::SumInput | Purpose::SumResult | Purpose::Temporal
+            Purpose::SumInput | Purpose::SumResult | Purpose::Temporal | Purpose::AverageInput | Purpose::AsText
                 if self.return_type(std::slice::from_ref(&have))? == have =>
             {
                 ExprSimplifyResult::Simplified(arguments.swap_remove(0))
@@ -146,7 +172,22 @@ impl ScalarUDFImpl for Small {
             Purpose::Index => run_index(&arguments()?)?,
             Purpose::SumResult => super::cast::convert(&arguments()?[0], call.return_type())
                 .map_err(|error| error.within("arithmetic overflow in sum"))?,
-            Purpose::SumInput | Purpose::Temporal => super::cast::convert(&arguments()?[0], call.return_type())?,
+            Purpose::Initcap => text::initcap(&arguments()?[0]),
+            Purpose::ParseTime => {
+                let ColumnarValue::Scalar(pattern) = &call.args[1] else {
+                    fail!(Request, "a time's pattern must be a literal")
+                };
+                text::parse_times(&arguments()?[0], &pattern.to_string())?
+            }
+            Purpose::Round => {
+                let arguments = arguments()?;
+                let (numbers, digits) =
+                    (arguments[0].as_primitive::<Float64Type>(), arguments[1].as_primitive::<Int64Type>());
+                Arc::new(arrow::compute::binary::<_, _, _, Float64Type>(numbers, digits, text::round)?)
+            }
+            Purpose::SumInput | Purpose::Temporal | Purpose::AverageInput | Purpose::Average | Purpose::AsText => {
+                super::cast::convert(&arguments()?[0], call.return_type())?
+            }
         };
         like_arguments(result, &call.args)
     }

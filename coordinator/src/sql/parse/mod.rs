@@ -162,7 +162,7 @@ impl<'a> Reader<'a> {
         } else if self.sees("CREATE") || self.sees("REPLACE") {
             self.create()
         } else if self.takes("OPTIMIZE") {
-            self.optimize().map(Statement::Optimize)
+            self.optimize().map(|optimize| Statement::Optimize(optimize.into()))
         } else if self.takes("DESCRIBE") || self.takes("DESC") {
             self.describe()
         } else if self.takes("SET TIME ZONE") {

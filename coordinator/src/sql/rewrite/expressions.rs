@@ -1,20 +1,21 @@
-//! Spark's literals, casts and function names, in DataFusion's terms.
+//! Spark's literals, casts and operators, in DataFusion's terms.
 
+use super::calls;
 use crate::sql::{Expr, Source, functions, quote};
 use datafusion::sql::sqlparser::ast::{
-    ArrayElemTypeDef, BinaryOperator, CastKind, DataType, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList,
-    FunctionArguments, Ident, ObjectName, UnaryOperator, Value, WindowFrameBound, WindowType,
+    ArrayElemTypeDef, BinaryOperator, CastKind, DataType, DateTimeField, Function, FunctionArg, FunctionArgExpr,
+    FunctionArgumentList, FunctionArguments, Ident, ObjectName, UnaryOperator, Value, WindowFrameBound, WindowSpec,
+    WindowType,
 };
-use dredge_common::{Result, fail};
 
 /// Carries a type's text, with its field names as the user spelled them.
 pub const SPELLED_TYPE: &str = "__dredge_type";
 
-fn text(text: impl Into<String>) -> Expr {
+pub fn text(text: impl Into<String>) -> Expr {
     Expr::value(Value::SingleQuotedString(text.into()))
 }
 
-fn call(name: &str, arguments: Vec<Expr>) -> Expr {
+pub fn call(name: &str, arguments: Vec<Expr>) -> Expr {
     let args = arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))).collect();
     Expr::Function(Function {
         name: ObjectName::from(vec![Ident::new(name)]),
@@ -98,7 +99,7 @@ fn number(digits: &str, is_long: bool) -> Option<Expr> {
 }
 
 /// Called on an expression whose parts are already rewritten. `clock` is in microseconds.
-pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) -> Result<()> {
+pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
     let rewritten = match expr {
         Expr::Value(value) if let Value::Number(digits, is_long) = &value.value => number(digits, *is_long),
         Expr::Cast { data_type: DataType::Interval { .. }, .. } => None,
@@ -110,6 +111,17 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) -> Result<()> {
             vec![*expr.clone(), plain_cast(Expr::value(Value::Null), &type_text(data_type, source))],
         )),
         Expr::TypedString(typed) => Some(spark_cast(Expr::Value(typed.value.clone()), &typed.data_type.to_string())),
+        Expr::Extract { field: DateTimeField::Second, expr, .. } => {
+            let micros = call("date_part", vec![text("microsecond"), *expr.clone()]);
+            Some(spark_cast(
+                binary(micros, BinaryOperator::Multiply, plain_cast(text("0.000001"), "DECIMAL(6,6)")),
+                "DECIMAL(8,6)",
+            ))
+        }
+        Expr::Substring { expr, .. } | Expr::Like { expr, .. } | Expr::ILike { expr, .. } => {
+            **expr = call(functions::AS_TEXT, vec![*expr.clone()]);
+            None
+        }
         Expr::Interval(interval) => {
             untyped(&mut interval.value);
             None
@@ -137,13 +149,12 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) -> Result<()> {
         Expr::Struct { values, fields } if fields.is_empty() => {
             Some(call("named_struct", named_fields(values, source)))
         }
-        Expr::Function(function) => rewrite_call(function, clock)?,
+        Expr::Function(function) => finish_call(function, clock),
         _ => None,
     };
     if let Some(rewritten) = rewritten {
         *expr = rewritten;
     }
-    Ok(())
 }
 
 fn named_fields(values: &[Expr], source: &Source) -> Vec<Expr> {
@@ -156,82 +167,34 @@ fn named_fields(values: &[Expr], source: &Source) -> Vec<Expr> {
     values.iter().enumerate().flat_map(pair).collect()
 }
 
-fn rewrite_call(function: &mut Function, clock: i64) -> Result<Option<Expr>> {
-    if let Some(WindowType::WindowSpec(window)) = &mut function.over {
-        for bound in window
-            .window_frame
-            .iter_mut()
-            .flat_map(|frame| std::iter::once(&mut frame.start_bound).chain(&mut frame.end_bound))
-        {
-            if let WindowFrameBound::Preceding(Some(rows)) | WindowFrameBound::Following(Some(rows)) = bound {
-                untyped(rows);
-            }
+/// A frame's bounds must be bare numbers.
+pub fn untype_frame(window: &mut WindowSpec) {
+    for bound in window
+        .window_frame
+        .iter_mut()
+        .flat_map(|frame| std::iter::once(&mut frame.start_bound).chain(&mut frame.end_bound))
+    {
+        if let WindowFrameBound::Preceding(Some(rows)) | WindowFrameBound::Following(Some(rows)) = bound {
+            untyped(rows);
         }
     }
-    let name = function.name.to_string().to_lowercase();
-    let mut places: Vec<&mut Expr> = match &mut function.args {
-        FunctionArguments::List(list) => list
-            .args
-            .iter_mut()
-            .filter_map(|argument| {
-                if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument { Some(expr) } else { None }
-            })
-            .collect(),
-        _ => Vec::new(),
-    };
-    let arguments: Vec<Expr> = places.iter().map(|place| Expr::clone(place)).collect();
-    let now = || {
-        let time = chrono::DateTime::from_timestamp_micros(clock).unwrap_or_default();
-        spark_cast(text(time.to_rfc3339()), "TIMESTAMP")
-    };
-    let part = |unit: &str, of: &Expr| {
-        spark_cast(call("date_part", vec![text(unit), call(functions::TEMPORAL, vec![of.clone()])]), "INT")
-    };
-    Ok(Some(match (name.as_str(), &arguments[..]) {
-        ("sum", [value]) => {
-            *places[0] = call(functions::SUM_INPUT, vec![value.clone()]);
-            call(functions::SUM_RESULT, vec![Expr::Function(function.clone())])
-        }
+}
+
+fn finish_call(function: &mut Function, clock: i64) -> Option<Expr> {
+    if let Some(WindowType::WindowSpec(window)) = &mut function.over {
+        untype_frame(window);
+    }
+    calls::unmark(function);
+    let (name, arguments) = (calls::name(function), calls::arguments(function));
+    match name.as_str() {
         // These read the literal itself.
-        ("lag" | "lead" | "nth_value" | "ntile", _) => {
-            places.into_iter().skip(usize::from(name != "ntile")).take(1).for_each(untyped);
-            return Ok(None);
+        "lag" | "lead" | "nth_value" | "ntile" => {
+            arguments.into_iter().skip(usize::from(name != "ntile")).take(1).for_each(untyped)
         }
-        ("row_number" | "rank" | "dense_rank", []) => plain_cast(Expr::Function(function.clone()), "INT"),
-        ("now" | "current_timestamp", []) => now(),
-        ("current_date" | "curdate", []) => spark_cast(now(), "DATE"),
-        ("year" | "quarter" | "month" | "day" | "hour" | "minute" | "second", [time]) => part(&name, time),
-        ("dayofmonth", [time]) => part("day", time),
-        ("dayofyear", [time]) => part("doy", time),
-        ("dayofweek", [time]) => part("dow", time),
-        ("weekofyear", [time]) => part("week", time),
-        ("to_date" | "date", [value]) => spark_cast(value.clone(), "DATE"),
-        ("to_timestamp" | "timestamp", [value]) => spark_cast(value.clone(), "TIMESTAMP"),
-        ("string" | "boolean" | "tinyint" | "smallint" | "int" | "bigint" | "float" | "double", [value]) => {
-            spark_cast(value.clone(), &name)
+        "now" | "current_timestamp" => {
+            return Some(spark_cast(text(chrono::DateTime::from_timestamp_micros(clock)?.to_rfc3339()), "TIMESTAMP"));
         }
-        ("negative", [value]) => call(functions::NEGATE, vec![value.clone()]),
-        ("rand", []) => call("random", Vec::new()),
-        ("isnull", [value]) => Expr::IsNull(value.clone().into()),
-        ("isnotnull", [value]) => Expr::IsNotNull(value.clone().into()),
-        ("explode", [array]) => call("unnest", vec![array.clone()]),
-        ("try_divide", [left, right]) => binary(
-            left.clone(),
-            BinaryOperator::Divide,
-            call("nullif", vec![right.clone(), plain_cast(text("0"), "TINYINT")]),
-        ),
-        ("map", pairs) if pairs.len() % 2 == 0 => {
-            let every_other = |start: usize| call("make_array", pairs.iter().skip(start).step_by(2).cloned().collect());
-            call("map_from_arrays", vec![every_other(0), every_other(1)])
-        }
-        ("regexp_replace", [value, pattern, replacement]) => {
-            call("regexp_replace", vec![value.clone(), pattern.clone(), replacement.clone(), text("g")])
-        }
-        ("log", [value]) => call("ln", vec![value.clone()]),
-        // DataFusion has functions of these names, which would give other results than Spark's.
-        ("to_date" | "to_timestamp" | "date_format" | "to_char" | "from_unixtime" | "regexp_replace", _) => {
-            fail!(Request, "{name} with these arguments is not supported, since its patterns would not be Spark's")
-        }
-        _ => return Ok(None),
-    }))
+        _ => {}
+    }
+    None
 }

@@ -1,7 +1,10 @@
 //! Rewrites a parsed query so that DataFusion plans what Spark means by it. This file sees to
-//! relations and select lists; `expressions` to the rest.
+//! relations and select lists; `calls` to functions; `expressions` to the rest.
 
+mod calls;
 mod expressions;
+mod patterns;
+mod using;
 
 pub use expressions::{SPELLED_TYPE, cast_to};
 
@@ -9,8 +12,8 @@ use super::relations::{AsOf, Reference};
 use super::{Expr, Planner, Query, Source, TableFactor};
 use datafusion::common::DFSchema;
 use datafusion::sql::sqlparser::ast::{
-    GroupByExpr, Ident, ObjectName, OrderByKind, Select, SelectItem, SetExpr, TableAlias, TableAliasColumnDef,
-    TableVersion, VisitMut, VisitorMut,
+    GroupByExpr, GroupByWithModifier, Ident, NamedWindowDefinition, NamedWindowExpr, ObjectName, OrderByKind, Select,
+    SelectItem, SetExpr, TableAlias, TableAliasColumnDef, TableVersion, VisitMut, VisitorMut,
 };
 use dredge_common::{Error, Result, fail};
 use expressions::untyped;
@@ -58,6 +61,9 @@ impl Rewriter<'_> {
         match relation {
             TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => {
                 fail!(Request, "TABLESAMPLE is not supported")
+            }
+            TableFactor::Pivot { .. } | TableFactor::Unpivot { .. } => {
+                fail!(Request, "PIVOT and UNPIVOT are not supported")
             }
             TableFactor::Table { name, alias: own_alias, args: None, version, .. } => {
                 let parts: Vec<String> =
@@ -148,13 +154,33 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
-        name_columns(select);
-        ControlFlow::Continue(())
+        flow(using::rewrite(select).map(|()| name_columns(select)))
     }
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
-        if let GroupByExpr::Expressions(keys, _) = &mut select.group_by {
+        // These only say how rows are laid out, which no result shows.
+        (select.distribute_by, select.cluster_by, select.sort_by) = Default::default();
+        for NamedWindowDefinition(_, window) in &mut select.named_window {
+            if let NamedWindowExpr::WindowSpec(window) = window {
+                expressions::untype_frame(window);
+            }
+        }
+        if let GroupByExpr::Expressions(keys, modifiers) = &mut select.group_by {
             keys.iter_mut().for_each(untyped);
+            for modifier in modifiers.drain(..) {
+                let sets = keys.drain(..).map(|key| vec![key]).collect();
+                keys.push(match modifier {
+                    GroupByWithModifier::Rollup => Expr::Rollup(sets),
+                    GroupByWithModifier::Cube => Expr::Cube(sets),
+                    GroupByWithModifier::GroupingSets(sets) => sets,
+                    other => {
+                        return flow(Err(Error::new(
+                            dredge_common::Kind::Request,
+                            format!("{other} is not supported"),
+                        )));
+                    }
+                });
+            }
         }
         ControlFlow::Continue(())
     }
@@ -168,11 +194,13 @@ impl VisitorMut for Rewriter<'_> {
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         expressions::fold_sign(expr);
-        ControlFlow::Continue(())
+        let Expr::Function(function) = expr else { return ControlFlow::Continue(()) };
+        flow(calls::expand(function).map(|expanded| expanded.into_iter().for_each(|expanded| *expr = expanded)))
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         let clock = self.planner.relations.borrow().inputs.clock;
-        flow(expressions::rewrite(expr, self.source, clock))
+        expressions::rewrite(expr, self.source, clock);
+        ControlFlow::Continue(())
     }
 }

@@ -1,0 +1,292 @@
+//! Ballista's scheduler, and a job's share of it.
+
+use arrow::array::RecordBatch;
+use ballista_core::JobId;
+use ballista_core::client::BallistaClient;
+use ballista_core::config::TaskSchedulingPolicy;
+use ballista_core::extension::SessionConfigExt;
+use ballista_core::serde::protobuf::{PartitionLocation, job_status::Status};
+use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::config::SchedulerConfig;
+use ballista_scheduler::scheduler_server::SchedulerServer;
+use datafusion::execution::{SendableRecordBatchStream, SessionState};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
+use dredge_common::control::Control;
+use dredge_common::network::LARGEST_MESSAGE;
+use dredge_common::{Error, Kind, Result};
+use dredge_worker::Resources;
+use dredge_worker::node::Codec;
+use dredge_worker::service::carried_error;
+use futures::{StreamExt, TryStreamExt};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use tokio::sync::mpsc;
+
+/// A busy executor polls only every five seconds, and the check runs every second.
+const DEAD_AFTER_SECONDS: u64 = 8;
+/// How often a plan is run when the worker that holds its result is lost.
+const ATTEMPTS: usize = 4;
+
+pub struct Worker {
+    pub slots: usize,
+    pub memory: u64,
+    pub seen: Instant,
+}
+
+#[derive(Default)]
+pub struct Members {
+    pub workers: HashMap<String, Worker>,
+    /// By the name that tasks carry.
+    pub jobs: HashMap<String, Arc<Control>>,
+    /// Those that a job is changing.
+    tables: HashSet<String>,
+}
+
+pub struct Scheduler {
+    pub ballista: SchedulerServer<LogicalPlanNode, PhysicalPlanNode>,
+    members: Mutex<Members>,
+}
+
+impl Scheduler {
+    pub async fn start(resources: Arc<Resources>) -> Result<Self> {
+        let config = SchedulerConfig {
+            scheduling_policy: TaskSchedulingPolicy::PullStaged,
+            executor_timeout_seconds: DEAD_AFTER_SECONDS,
+            expire_dead_executor_interval_seconds: 1,
+            executor_termination_grace_period: 0,
+            // A job waits for workers until it is cancelled.
+            no_executors_grace_period_seconds: u32::MAX.into(),
+            finished_job_data_clean_up_interval_seconds: 0,
+            finished_job_state_clean_up_interval_seconds: 5,
+            override_physical_codec: Some(Arc::new(Codec::new(move |_| resources.clone()))),
+            ..SchedulerConfig::default()
+        };
+        let builder = Arc::new(ballista_core::utils::default_session_builder);
+        let cluster = BallistaCluster::new_memory(
+            config.scheduler_endpoint(),
+            builder,
+            Arc::new(SessionConfig::new_with_ballista),
+        );
+        let ballista = ballista_scheduler::scheduler_process::create_scheduler(cluster, Arc::new(config))
+            .await
+            .map_err(Error::internal)?;
+        Ok(Self { ballista, members: Mutex::default() })
+    }
+
+    pub fn members(&self) -> MutexGuard<'_, Members> {
+        let mut members = self.members.lock().unwrap_or_else(PoisonError::into_inner);
+        members.workers.retain(|_, worker| worker.slots > 0 && worker.seen.elapsed().as_secs() < DEAD_AFTER_SECONDS);
+        members
+    }
+}
+
+/// A running job's place on the cluster. When it is dropped, workers stop the job's tasks.
+pub struct Seat {
+    pub name: String,
+    scheduler: Arc<Scheduler>,
+    control: Arc<Control>,
+    /// Told the id of each writing statement as it starts.
+    pub announce: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+/// While it lives, no other job of this cluster rewrites the table.
+pub struct TableTurn<'a>(&'a Scheduler, String);
+
+impl Drop for TableTurn<'_> {
+    fn drop(&mut self) {
+        self.0.members().tables.remove(&self.1);
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.scheduler.members().jobs.remove(&self.name);
+    }
+}
+
+/// Cancels a Ballista job, and has its shuffle files removed, however the wait for it ends.
+struct Submitted {
+    scheduler: Arc<Scheduler>,
+    job: JobId,
+    is_over: bool,
+}
+
+impl Drop for Submitted {
+    fn drop(&mut self) {
+        let (scheduler, job, is_over) = (self.scheduler.clone(), self.job.clone(), self.is_over);
+        tokio::spawn(async move {
+            if !is_over {
+                let _ = scheduler.ballista.cancel_job(job.clone()).await;
+            }
+            scheduler.ballista.state.executor_manager.clean_up_job_data(job);
+        });
+    }
+}
+
+impl Seat {
+    pub(super) fn new(
+        scheduler: &Arc<Scheduler>,
+        control: &Arc<Control>,
+        announce: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Self {
+        let name = uuid::Uuid::new_v4().to_string();
+        scheduler.members().jobs.insert(name.clone(), control.clone());
+        Self { name, scheduler: scheduler.clone(), control: control.clone(), announce: Box::new(announce) }
+    }
+
+    fn wait_until<T>(&self, phase: &str, is_ready: impl Fn(&mut Members) -> Option<T>) -> Result<T> {
+        loop {
+            if let Some(value) = is_ready(&mut self.scheduler.members()) {
+                return Ok(value);
+            }
+            self.control.begin(phase, 0);
+            self.control.check()?;
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    /// Waits for a worker, and returns the memory that any one task can count on.
+    pub fn task_memory(&self) -> Result<u64> {
+        self.wait_until("waiting for a worker", |members| {
+            members.workers.values().map(|worker| worker.memory / worker.slots as u64).min()
+        })
+    }
+
+    /// Jobs that rewrite one table would undo each other's work, so they take turns.
+    pub fn turn_at(&self, table: String) -> Result<TableTurn<'_>> {
+        self.wait_until("waiting for another job on the table", |members| {
+            members.tables.insert(table.clone()).then_some(())
+        })?;
+        Ok(TableTurn(&self.scheduler, table))
+    }
+
+    /// Of all the workers together.
+    pub fn slots(&self) -> usize {
+        self.scheduler.members().workers.values().map(|worker| worker.slots).sum::<usize>().max(1)
+    }
+
+    /// How many tasks this job may have on the cluster now. Every job gets the same share, so a
+    /// short one waits for one task of a long one, not for the whole of it.
+    pub fn share(&self) -> usize {
+        let jobs = self.scheduler.members().jobs.len();
+        self.slots().div_ceil(jobs.max(1)) + 1
+    }
+
+    /// Adapts a session to what Ballista can run.
+    pub fn configure(&self, config: SessionConfig) -> SessionConfig {
+        let mut config = config
+            .with_option_extension(ballista_core::config::BallistaConfig::default())
+            .with_target_partitions(self.slots().max(2));
+        config.options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+        config
+            .set_str("ballista.scheduler.max_partitions_per_task", "1")
+            .with_ballista_grpc_client_max_message_size(LARGEST_MESSAGE)
+    }
+
+    /// Runs a plan on the workers.
+    pub fn stream(self: Arc<Self>, plan: Arc<dyn ExecutionPlan>, state: &SessionState) -> SendableRecordBatchStream {
+        let (schema, context) = (plan.schema(), Arc::new(SessionContext::new_with_state(state.clone())));
+        let (sender, receiver) = mpsc::channel(2);
+        tokio::spawn(async move {
+            let stopped = async {
+                while self.control.check().is_ok() && !sender.is_closed() {
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+                self.control.check()
+            };
+            let result = tokio::select! {
+                result = self.run(plan, context, &sender) => result,
+                result = stopped => result,
+            };
+            // The end is a message too, so that a crash here cannot pass for the end of the rows.
+            let _ = sender.send(result.map(|()| None)).await;
+        });
+        let batches = futures::stream::try_unfold(receiver, async |mut receiver| {
+            let next = receiver.recv().await.unwrap_or_else(|| Err(Error::internal("a plan was dropped")));
+            next.map(|batch| batch.map(|batch| (batch, receiver)))
+        });
+        Box::pin(RecordBatchStreamAdapter::new(schema, batches.fuse().map_err(Into::into)))
+    }
+
+    async fn run(
+        &self,
+        plan: Arc<dyn ExecutionPlan>,
+        context: Arc<SessionContext>,
+        sender: &mpsc::Sender<Result<Option<RecordBatch>>>,
+    ) -> Result<()> {
+        let mut fetched = Ok(());
+        for _ in 0..ATTEMPTS {
+            let (subscriber, mut statuses) = mpsc::channel(64);
+            let job = self
+                .scheduler
+                .ballista
+                .submit_physical_plan(&self.name, context.clone(), plan.clone(), Some(subscriber))
+                .await
+                .map_err(Error::internal)?;
+            let mut submitted = Submitted { scheduler: self.scheduler.clone(), job, is_over: false };
+            let parts = loop {
+                match statuses.recv().await.ok_or_else(|| Error::internal("the scheduler dropped a job"))?.status {
+                    Some(Status::Successful(job)) => break Ok(job.partition_location),
+                    Some(Status::Failed(job)) => break Err(carried_error(&job.error)),
+                    _ => {}
+                }
+            };
+            submitted.is_over = true;
+            let mut has_sent = false;
+            fetched = fetch(parts?, sender, &mut has_sent).await;
+            if fetched.is_ok() || has_sent {
+                break;
+            }
+        }
+        fetched
+    }
+}
+
+async fn fetch(
+    parts: Vec<PartitionLocation>,
+    sender: &mpsc::Sender<Result<Option<RecordBatch>>>,
+    has_sent: &mut bool,
+) -> Result<()> {
+    /// A frozen worker never answers, and never hangs up.
+    async fn patiently<T, E: std::fmt::Display>(call: impl Future<Output = Result<T, E>>) -> Result<T> {
+        let lost =
+            |cause: String| Error::new(Kind::Storage, format!("a worker was lost with part of the result: {cause}"));
+        let answer = tokio::time::timeout(Duration::from_secs(DEAD_AFTER_SECONDS), call).await;
+        answer.map_err(|error| lost(error.to_string()))?.map_err(|error| lost(error.to_string()))
+    }
+    // The latest batch is held back, so that a result of one batch is passed on whole or not at all.
+    let mut held = None;
+    for part in parts {
+        let layout = part.layout();
+        let (worker, partition) =
+            part.executor_meta.zip(part.partition_id).ok_or_else(|| Error::internal("a result has no place"))?;
+        let mut client = patiently(BallistaClient::try_new(
+            &worker.host,
+            worker.port as u16,
+            LARGEST_MESSAGE,
+            false,
+            None,
+            1,
+            100,
+            0,
+            0,
+        ))
+        .await?;
+        let mut batches =
+            patiently(client.fetch_partition(&worker.id, &partition.into(), part.file_id, layout, false)).await?;
+        while let Some(batch) = patiently(batches.try_next()).await? {
+            if let Some(earlier) = held.replace(batch) {
+                *has_sent = true;
+                sender.send(Ok(Some(earlier))).await.map_err(Error::internal)?;
+            }
+        }
+    }
+    match held {
+        Some(last) => sender.send(Ok(Some(last))).await.map_err(Error::internal),
+        None => Ok(()),
+    }
+}

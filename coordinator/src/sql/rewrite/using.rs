@@ -1,0 +1,162 @@
+//! `JOIN … USING (k)`, as a join with ON.
+//!
+//! DataFusion takes the shared column from whichever side's name sorts first, even in rows that have
+//! no such side. In Spark it is the left side's, the right side's or either's, by the kind of join, and
+//! `*` puts it first.
+
+use super::expressions::call;
+use super::{alias, name_of};
+use crate::sql::{Expr, Query, Source, TableFactor, quote};
+use datafusion::sql::sqlparser::ast::{
+    BinaryOperator, Ident, JoinConstraint, JoinOperator, Select, SelectItem, TableWithJoins, VisitMut, VisitorMut,
+};
+use dredge_common::{Error, Result, fail};
+use std::ops::ControlFlow;
+
+#[derive(Default)]
+struct Shared {
+    /// What each shared name stands for, in the order of `*`.
+    columns: Vec<(Ident, Expr)>,
+    /// Each relation whose columns `*` gives, with those that it shares.
+    relations: Vec<(String, Vec<String>)>,
+    /// How many subqueries deep a visit is.
+    depth: usize,
+}
+
+impl Shared {
+    fn meaning(&self, name: &Ident) -> Option<Expr> {
+        self.columns.iter().find(|(shared, _)| shared.value == name.value).map(|(_, meaning)| meaning.clone())
+    }
+
+    fn add_relation(&mut self, relation: &mut TableFactor) -> String {
+        let name = name_of(relation).unwrap_or_else(|| format!("__dredge_side_{}", self.relations.len()));
+        if let TableFactor::Derived { alias: own @ None, .. } = relation {
+            *own = Some(alias(&name));
+        }
+        self.relations.push((name.clone(), Vec::new()));
+        name
+    }
+
+    fn add_joins(&mut self, table: &mut TableWithJoins) -> Result<()> {
+        use JoinOperator::*;
+        let (first, leftmost) = (self.relations.len(), self.add_relation(&mut table.relation));
+        for join in &mut table.joins {
+            let kind = join.join_operator.clone();
+            let (Join(constraint)
+            | Inner(constraint)
+            | Left(constraint)
+            | LeftOuter(constraint)
+            | Right(constraint)
+            | RightOuter(constraint)
+            | FullOuter(constraint)
+            | CrossJoin(constraint)) = &mut join.join_operator
+            else {
+                continue;
+            };
+            let right = self.add_relation(&mut join.relation);
+            let names = match constraint {
+                JoinConstraint::Using(names) => names,
+                JoinConstraint::Natural => fail!(Request, "NATURAL JOIN is not supported; use USING or ON"),
+                _ => continue,
+            };
+            let mut terms = Vec::new();
+            for name in names.iter().rev().filter_map(|name| name.0.last()?.as_ident()) {
+                let of =
+                    |relation: &str| Expr::CompoundIdentifier(vec![Ident::with_quote('`', relation), name.clone()]);
+                // A name that no earlier join shares is looked for in the first relation.
+                let left = self.meaning(name).unwrap_or_else(|| of(&leftmost));
+                if self.meaning(name).is_none() {
+                    self.relations[first].1.push(quote(&name.value));
+                }
+                self.relations.last_mut().into_iter().for_each(|(_, shared)| shared.push(quote(&name.value)));
+                terms.push(Expr::BinaryOp {
+                    left: left.clone().into(),
+                    op: BinaryOperator::Eq,
+                    right: of(&right).into(),
+                });
+                let meaning = match kind {
+                    Right(_) | RightOuter(_) => of(&right),
+                    FullOuter(_) => call("coalesce", vec![left, of(&right)]),
+                    _ => left,
+                };
+                self.columns.retain(|(shared, _)| shared.value != name.value);
+                self.columns.insert(0, (name.clone(), meaning));
+            }
+            let all = terms.into_iter().reduce(|a, b| Expr::BinaryOp {
+                left: a.into(),
+                op: BinaryOperator::And,
+                right: b.into(),
+            });
+            *constraint = all.map_or(JoinConstraint::None, JoinConstraint::On);
+        }
+        Ok(())
+    }
+
+    fn items(&self, item: SelectItem) -> Result<Vec<SelectItem>> {
+        let named = |name: &Ident, expr: Expr| match expr {
+            Expr::CompoundIdentifier(_) => SelectItem::UnnamedExpr(expr),
+            _ => SelectItem::ExprWithAlias { expr, alias: name.clone() },
+        };
+        let rest = |(relation, shared): &(String, Vec<String>)| {
+            let except = if shared.is_empty() { String::new() } else { format!("EXCEPT ({})", shared.join(", ")) };
+            Source::single(&format!("{}.* {except}", quote(relation)))?
+                .parser()
+                .parse_select_item()
+                .map_err(Error::internal)
+        };
+        match &item {
+            SelectItem::UnnamedExpr(Expr::Identifier(name)) if let Some(meaning) = self.meaning(name) => {
+                Ok(vec![named(name, meaning)])
+            }
+            SelectItem::Wildcard(options) if options.opt_except.is_some() => {
+                fail!(Request, "* EXCEPT does not go with a join that has USING; use ON")
+            }
+            SelectItem::Wildcard(_) => self
+                .columns
+                .iter()
+                .map(|(name, meaning)| Ok(named(name, meaning.clone())))
+                .chain(self.relations.iter().map(rest))
+                .collect(),
+            _ => Ok(vec![item]),
+        }
+    }
+}
+
+impl VisitorMut for Shared {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, _: &mut Query) -> ControlFlow<()> {
+        self.depth += 1;
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<()> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        if let Expr::Identifier(name) = expr
+            && let Some(meaning) = self.meaning(name).filter(|_| self.depth == 0)
+        {
+            *expr = meaning;
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+pub fn rewrite(select: &mut Select) -> Result<()> {
+    if select.from.iter().all(|table| table.joins.is_empty()) {
+        return Ok(());
+    }
+    let (mut shared, mut from) = (Shared::default(), select.from.clone());
+    from.iter_mut().try_for_each(|table| shared.add_joins(table))?;
+    if shared.columns.is_empty() {
+        return Ok(());
+    }
+    select.from = from;
+    select.projection =
+        select.projection.drain(..).map(|item| shared.items(item)).collect::<Result<Vec<_>>>()?.concat();
+    let _ = select.visit(&mut shared);
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! What Ballista's tasks lack: a time limit, a way to stop, and errors that keep their kind.
+
+use super::jobs::Jobs;
+use ballista_core::JobId;
+use ballista_core::error::BallistaError;
+use ballista_core::serde::protobuf::ShuffleWritePartition;
+use ballista_executor::execution_engine::{DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor};
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::prelude::SessionConfig;
+use dredge_common::{Error, Kind};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Ballista passes an error on as text, quoted any number of times. Hexadecimal JSON survives that.
+const MARK: &str = "dredge-error-";
+
+/// `None` for a lost shuffle file, which must reach the scheduler as it is, so that it is made again.
+fn cause(error: &DataFusionError) -> Option<Error> {
+    let DataFusionError::External(inner) = error.find_root() else { return Some(error.into()) };
+    match inner.downcast_ref() {
+        Some(BallistaError::FetchFailed(..)) => None,
+        Some(BallistaError::DataFusionError(inner)) => cause(inner),
+        Some(BallistaError::ArrowError(inner)) => Some(Error::from(&**inner)),
+        _ => Some(error.into()),
+    }
+}
+
+fn carry(error: DataFusionError) -> DataFusionError {
+    let Some(error) = cause(&error) else { return error };
+    let digits: String =
+        serde_json::to_vec(&error).unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
+    match error.kind {
+        // Ballista tries again only after this kind.
+        Kind::Storage => DataFusionError::IoError(std::io::Error::other(format!("{MARK}{digits}"))),
+        _ => DataFusionError::Execution(format!("{MARK}{digits}")),
+    }
+}
+
+/// The error that made a Ballista job fail with this message.
+pub fn carried_error(message: &str) -> Error {
+    let digits = message.split_once(MARK).map_or("", |(_, rest)| rest).as_bytes().chunks_exact(2);
+    let json: Vec<u8> = digits.map_while(|pair| u8::from_str_radix(std::str::from_utf8(pair).ok()?, 16).ok()).collect();
+    serde_json::from_slice(&json)
+        .unwrap_or_else(|_| Error::new(Kind::Storage, format!("the cluster failed: {message}")))
+}
+
+pub struct Stages(pub Arc<Jobs>);
+
+impl ExecutionEngine for Stages {
+    fn create_query_stage_exec(
+        &self,
+        job: JobId,
+        stage: usize,
+        task: usize,
+        partitions: Vec<usize>,
+        plan: Arc<dyn ExecutionPlan>,
+        folder: &str,
+        config: &SessionConfig,
+    ) -> Result<Arc<dyn QueryStageExecutor>> {
+        let inner = DefaultExecutionEngine::new()
+            .create_query_stage_exec(job, stage, task, partitions, plan, folder, config)?;
+        Ok(Arc::new(Stage { inner, jobs: self.0.clone() }))
+    }
+}
+
+struct Stage {
+    inner: Arc<dyn QueryStageExecutor>,
+    jobs: Arc<Jobs>,
+}
+
+impl std::fmt::Debug for Stage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Debug::fmt(&self.inner, f)
+    }
+}
+
+impl std::fmt::Display for Stage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(&self.inner, f)
+    }
+}
+
+#[async_trait::async_trait]
+impl QueryStageExecutor for Stage {
+    async fn execute_query_stage(&self, task: usize, context: Arc<TaskContext>) -> Result<Vec<ShuffleWritePartition>> {
+        let (resources, limit) = (self.jobs.resources(&context.session_id()), self.jobs.task_timeout());
+        let stopped = async {
+            while resources.control.check().is_ok() {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            Error::new(Kind::Storage, "the task was stopped")
+        };
+        let result = tokio::select! {
+            result = self.inner.execute_query_stage(task, context) => result,
+            error = stopped => Err(error.into()),
+            () = tokio::time::sleep(limit) => {
+                Err(Error::new(Kind::Storage, format!("a task ran for over {} s; raise the coordinator's --task-timeout", limit.as_secs())).into())
+            }
+        };
+        // The job's result counts the bytes that this task read.
+        let _ = self.jobs.heartbeat().await;
+        result.map_err(carry)
+    }
+
+    fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
+        self.inner.collect_plan_metrics()
+    }
+}
