@@ -15,19 +15,7 @@ fn memory_limit() -> u64 {
     limits.chain(Some(physical).filter(|bytes| *bytes > 0)).min().unwrap_or(4 << 30)
 }
 
-/// Has the allocator give freed memory back after 50 ms, not its default second, which is longer than
-/// many jobs. That takes about a fifth off the peak.
-fn tune_allocator() {
-    const PURGE_DELAY: libc::c_int = 15;
-    unsafe extern "C" {
-        fn mi_option_set(option: libc::c_int, value: libc::c_long);
-    }
-    // SAFETY: it stores a number. The option's index is part of mimalloc's interface.
-    unsafe { mi_option_set(PURGE_DELAY, 50) }
-}
-
 pub fn resources(common: &Common) -> Result<Resources> {
-    tune_allocator();
     let threads =
         common.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
     rayon::ThreadPoolBuilder::new()

@@ -45,7 +45,7 @@ pub fn stream(
     if scanner.scan.format != Format::Parquet {
         return Ok(splits.map_ok(move |split| scanner.clone().text(split)).try_flatten().boxed());
     }
-    let (files_ahead, groups_ahead) = if scanner.table.root.is_remote() { (8, 4) } else { (2, 2) };
+    let (files_ahead, groups_ahead) = if scanner.table.root.is_remote() { (8, 4) } else { (2, 1) };
     let (opener, fetcher) = (scanner.clone(), scanner.clone());
     let opened = splits.map_ok(move |split| {
         let scanner = opener.clone();

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use std::collections::VecDeque;
 
 /// A row group is closed at about this many rows.
-pub const GROUP_ROWS: usize = 1 << 20;
+pub const GROUP_ROWS: usize = 1 << 19;
 const GROUP_BYTES: usize = 128 << 20;
 
 pub struct RollingWriter<'t> {
