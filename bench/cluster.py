@@ -43,7 +43,10 @@ def main() -> None:
         original.run(LOAD.format(rows=options.rows, partitions=PARTITIONS), [])
         for name, (sql, _) in JOBS.items():
             local, one, two = (seconds(original, sql.format(rows=options.rows), workers) for workers in range(3))
-            print(f"{name:9} in process {local:.1f} s; two workers {two / local - 1:+.0%}, and {one / two:.2f} times as fast as one", flush=True)
+            print(
+                f"{name:9} in process {local:.1f} s; two workers {two / local - 1:+.0%}, and {one / two:.2f} times as fast as one",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -150,10 +150,10 @@ pub struct Common {
     /// Make the job resumable, and apply it only once
     #[arg(long, global = true, env = "DREDGE_JOB_ID", value_name = "ID")]
     pub job_id: Option<String>,
-    /// [default: three quarters of the machine's or the container's]
+    /// What jobs may hold in memory [default: three quarters of the machine's or the container's]
     #[arg(long, global = true, env = "DREDGE_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     pub memory: Option<u64>,
-    /// [default: the machine's or the container's processors]
+    /// For decoding, encoding and queries [default: the machine's or the container's processors]
     #[arg(long, global = true, env = "DREDGE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     pub threads: Option<u16>,
     /// For what does not fit in memory [default: the system's temporary folder]

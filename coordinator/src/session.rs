@@ -10,7 +10,7 @@ use dredge_common::storage::Location;
 use dredge_common::{Result, fail};
 use dredge_proto::{Inputs, Slice};
 use dredge_worker::Resources;
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -50,6 +50,7 @@ pub struct Session {
     pub(crate) text_types: Schema,
     /// If its plans run on a cluster.
     pub(crate) seat: Option<Arc<crate::cluster::Seat>>,
+    pub(crate) memo: RefCell<sql::Memo>,
     engine: OnceCell<Engine>,
     warn: Box<dyn Fn(String)>,
     jobs_run: usize,
@@ -71,6 +72,7 @@ impl Session {
             views: HashMap::new(),
             text_types: Schema::default(),
             seat: None,
+            memo: RefCell::default(),
             engine: OnceCell::new(),
             warn,
             jobs_run: 0,
@@ -95,6 +97,7 @@ impl Session {
         let count = sources.len();
         for (index, source) in sources.into_iter().map(Rc::new).enumerate() {
             self.resources.control.check()?;
+            self.memo.take();
             take(self.execute(&source)?, index + 1 == count)?;
         }
         Ok(())

@@ -197,6 +197,13 @@ fn a_task_that_always_fails_ends_the_job_with_its_cause() {
 }
 
 #[test]
+fn a_task_that_never_ends_times_out() {
+    let endless = "SELECT count(*) FROM range(9000000000000000) WHERE xxhash64(id) = 0";
+    let ended = Cluster::start(1, &["--task-timeout", "1"]).run(&Sandbox::on_disk(), &["sql", endless]);
+    assert!(ended.code == Some(1) && ended.errors.contains("--task-timeout"), "{ended:?}");
+}
+
+#[test]
 fn a_cluster_stays_on_loopback_and_within_its_paths() {
     let exposed = dredge(&["coordinator", "--listen", "0.0.0.0:0"]).output().unwrap();
     assert!(exposed.status.code() == Some(2) && String::from_utf8_lossy(&exposed.stderr).contains("--insecure"));

@@ -24,6 +24,7 @@ pub use datafusion::sql::sqlparser::ast::{Expr, Query, TableFactor};
 pub use engine::{Engine, runtime};
 pub use parse::parse;
 pub use planner::Planner;
+pub use relations::Memo;
 pub use rewrite::cast_to;
 pub use source::{Source, quote, split};
 pub use statement::*;

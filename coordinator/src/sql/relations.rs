@@ -28,6 +28,16 @@ pub enum AsOf {
     Time(Expr),
 }
 
+/// What one statement has already read. Its query is planned again for each task, and must not replay
+/// a log or infer a schema each time.
+#[derive(Default)]
+pub struct Memo {
+    /// By address.
+    snapshots: HashMap<String, Arc<Snapshot>>,
+    /// By address and digest.
+    files: HashMap<String, Provider>,
+}
+
 pub struct Relations {
     pub inputs: Inputs,
     pub slice: Slice,
@@ -127,8 +137,14 @@ impl Planner<'_> {
     fn pinned(&self, root: &Location) -> Result<Arc<Snapshot>> {
         let relations = &mut *self.relations.borrow_mut();
         let shared = relations.shared.as_ref().filter(|shared| shared.log.root.to_string() == root.to_string());
+        let known = self.session.memo.borrow().snapshots.get(&root.to_string()).cloned();
         let snapshot = match (shared, relations.inputs.sources.get(&root.to_string())) {
             (Some(shared), _) => shared.clone(),
+            (None, Some(Source::Table { version, .. }))
+                if let Some(known) = known.filter(|known| known.version == *version) =>
+            {
+                known
+            }
             (None, Some(Source::Table { id, version })) => match Snapshot::required(root, Some(*version)) {
                 Ok(snapshot) if snapshot.definition.metadata.id == *id => snapshot,
                 Err(error) if error.kind != Kind::Request => return Err(error),
@@ -140,6 +156,7 @@ impl Planner<'_> {
             root.to_string(),
             Source::Table { id: snapshot.definition.metadata.id.clone(), version: snapshot.version },
         );
+        self.session.memo.borrow_mut().snapshots.insert(root.to_string(), snapshot.clone());
         Ok(snapshot)
     }
 
@@ -154,8 +171,13 @@ impl Planner<'_> {
         }) {
             fail!(Missing, "the files at {location} have changed since the job was planned");
         }
-        self.relations.borrow_mut().inputs.sources.insert(key, digest.map_err(Clone::clone)?);
-        Ok(self.source_of(found?.provider(self)?))
+        let digest = digest.map_err(Clone::clone)?;
+        let memo_key = format!("{key} {digest:?}");
+        self.relations.borrow_mut().inputs.sources.insert(key, digest);
+        let known = self.session.memo.borrow().files.get(&memo_key).cloned();
+        let provider = known.map_or_else(|| found?.provider(self), Ok)?;
+        self.session.memo.borrow_mut().files.insert(memo_key, provider.clone());
+        Ok(self.source_of(provider))
     }
 
     /// `range(end)` or `range(start, end[, step[, partitions]])`, whose one column is `id`.

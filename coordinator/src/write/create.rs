@@ -41,6 +41,21 @@ fn check_names(schema: &Schema, is_mapped: bool) -> Result<()> {
     Ok(())
 }
 
+/// A VACUUM would delete any file below the new table that is not in its log.
+fn check_vacant(root: &Location) -> Result<()> {
+    if root.stat()?.is_some() {
+        fail!(Request, "{root} is a file, and a table needs a folder");
+    }
+    let entries = root.list("")?;
+    let is_foreign = |name: &&String| !name.starts_with(['_', '.']) && !name.contains(dredge_common::stats::FILE_MARK);
+    match entries.iter().map(|entry| &entry.name).find(is_foreign) {
+        Some(name) => {
+            fail!(Request, "{root} is not a Delta table, and is not empty: it holds {name}; choose another place")
+        }
+        None => Ok(()),
+    }
+}
+
 impl Create {
     fn operation_name(&self) -> &'static str {
         match (self.if_exists, self.query.is_some()) {
@@ -189,8 +204,7 @@ impl Job for Create {
                 "the table {root} already exists; use CREATE OR REPLACE TABLE or CREATE TABLE IF NOT EXISTS"
             ),
             (None, IfExists::MustReplace) => return Err(Snapshot::absent(root)),
-            (None, _) if root.stat()?.is_some() => fail!(Request, "{root} is a file, and a table needs a folder"),
-            (None, _) => {}
+            (None, _) => check_vacant(root)?,
             (Some(old), IfExists::Keep) => {
                 return Ok(Plan { output: old.definition.output(settings, planning.stem)?, ..plan });
             }

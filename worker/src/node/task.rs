@@ -31,12 +31,16 @@ pub async fn write(
 ) -> datafusion::common::Result<RecordBatch> {
     // The end of the rows is a message, so that a query that failed or was dropped cannot pass for a
     // finished one.
-    let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Result<RecordBatch>>>(8);
+    let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
+    // The query runs this far ahead, so that it fills the processors that the writer leaves idle.
+    let ahead_bytes = resources.buffer_bytes().min(32 << 20);
+    let room = Arc::new(tokio::sync::Semaphore::new(ahead_bytes));
     let feed = async move {
         loop {
             let next = rows.next().await.transpose()?;
-            let is_last = next.is_none();
-            if sender.send(next.map(Ok)).await.is_err() || is_last {
+            let bytes = next.as_ref().map_or(0, crate::rows::weight).clamp(ahead_bytes / 256, ahead_bytes / 2);
+            let (is_last, permit) = (next.is_none(), room.clone().acquire_many_owned(bytes as u32).await);
+            if sender.send((next, permit)).is_err() || is_last {
                 return datafusion::common::Result::<()>::Ok(());
             }
         }
@@ -44,7 +48,7 @@ pub async fn write(
     let written = blocking(move || {
         let target = Target::new(&resources, &output)?;
         let dropped = || Some(Err(Error::internal("the query was dropped")));
-        let batches = std::iter::from_fn(|| receiver.blocking_recv().unwrap_or_else(dropped));
+        let batches = std::iter::from_fn(|| receiver.blocking_recv().map_or_else(dropped, |(next, _)| next.map(Ok)));
         insert(&target, batches.map(|batch| resources.control.check().and(batch)), change_feed)?;
         Ok(target.finish())
     });
