@@ -99,16 +99,16 @@ impl From<Child> for Ended {
     }
 }
 
-const ROWS: &str = "SELECT id, id % 24 AS p, 0 AS n, xxhash64(id) AS noise FROM range(48000)";
+const ROWS: &str = "SELECT id, id % 96 AS p, 0 AS n, xxhash64(id) AS noise FROM range(48000)";
 const FINGERPRINT: &str = "SELECT count(*), sum(id), sum(n) FROM t";
-/// Each has two dozen tasks. With them is the fingerprint afterwards.
+/// Each has 96 tasks. With them is the fingerprint afterwards.
 const JOBS: [(&str, &str); 3] = [
     (
         "MERGE INTO t USING range(0, 48000, 7) s ON t.id = s.id WHEN MATCHED THEN UPDATE SET n = n + 1",
         "48000 1151976000 6858",
     ),
     ("OPTIMIZE t ZORDER BY (noise)", "48000 1151976000 0"),
-    ("SET dredge.taskSize = 16000; INSERT INTO t SELECT id, 0, 1, 0 FROM range(48000)", "96000 2303952000 48000"),
+    ("SET dredge.taskSize = 4000; INSERT INTO t SELECT id, 0, 1, 0 FROM range(48000)", "96000 2303952000 48000"),
 ];
 
 fn loaded() -> Sandbox {
@@ -171,7 +171,7 @@ fn jobs_on_one_table_take_turns_and_can_be_watched_and_cancelled() {
     let submit = |id| {
         cluster.spawn(
             &sandbox,
-            &["sql", "UPDATE t SET n = n + 1 WHERE p < 4", "--job-id", id, "--set", "dredge.conflictRetries=0"],
+            &["sql", "UPDATE t SET n = n + 1 WHERE p < 16", "--job-id", id, "--set", "dredge.conflictRetries=0"],
         )
     };
     let [first, second, unwanted] = ["a", "b", "c"].map(submit);

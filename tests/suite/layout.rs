@@ -131,6 +131,25 @@ fn a_table_opens_whatever_happened_to_its_checkpoints() {
 }
 
 #[test]
+fn a_journal_is_resumed_only_well_within_the_retention() {
+    for (retention, reused) in [("1 day", 1), ("0 seconds", 0)] {
+        let mut sandbox = Sandbox::in_memory();
+        let properties = format!("TBLPROPERTIES ('delta.deletedFileRetentionDuration' = '{retention}')");
+        sandbox.job(&format!("CREATE TABLE t PARTITIONED BY (p) {properties} AS SELECT id, id AS p FROM range(2)"));
+        let last = sandbox.snapshot("t").files.iter().map(|add| add.path.clone()).max().unwrap();
+        let (file, options) =
+            (sandbox.root("t").join(&last), Options { job_id: Some("j".into()), ..sandbox.session.options.clone() });
+        let run =
+            || Sandbox::new(options.clone(), (*sandbox.session.resources).clone()).run("OPTIMIZE t ZORDER BY (id)");
+        let intact = file.read().unwrap();
+        file.put("damaged".into()).unwrap();
+        assert!(run().is_err());
+        file.put(intact).unwrap();
+        assert_eq!(run().unwrap().1.tasks_reused, reused);
+    }
+}
+
+#[test]
 fn a_time_finds_the_version_that_was_current() {
     let mut sandbox = Sandbox::in_memory();
     sandbox.job("CREATE TABLE t (k INT) TBLPROPERTIES ('delta.enableInCommitTimestamps' = 'true'); INSERT INTO t VALUES (1); INSERT INTO t VALUES (2)");

@@ -2,7 +2,7 @@
 
 use super::journal::{Journal, Unfinished};
 use super::runner::Listener;
-use crate::log::Snapshot;
+use crate::log::{Snapshot, properties};
 use dredge_common::storage::{Location, Stores};
 use dredge_common::{Kind, Result};
 use dredge_proto::{Outcome, Plan};
@@ -60,6 +60,13 @@ impl Attempt {
         };
         if self.base.as_ref().map(|base| &base.definition.metadata.id) != self.plan.table_id.as_ref() {
             dredge_common::fail!(Missing, "the version that the job read is gone");
+        }
+        // Once its files are as old as the retention, a VACUUM may take them between our check and the commit.
+        let metadata = latest.map(|latest| &latest.definition.metadata).or(self.plan.metadata.as_ref());
+        let retention = metadata.map(properties::tombstone_retention).transpose()?;
+        let age = Duration::from_millis((super::now() - self.plan.inputs.clock / 1000).max(0) as u64);
+        if retention.is_some_and(|retention| age >= retention / 2) {
+            dredge_common::fail!(Missing, "the journal is older than half of delta.deletedFileRetentionDuration");
         }
         Ok(())
     }
@@ -120,7 +127,7 @@ impl Attempt {
     }
 }
 
-/// Journals outcomes in batches, spending at most about a fiftieth of its time on it.
+/// Journals outcomes in batches, spending about a fiftieth of its time on it, but at least once a second.
 pub struct Recorder<'a> {
     pub attempt: &'a mut Attempt,
     pub journal: Option<&'a mut Journal>,
@@ -139,7 +146,7 @@ impl Listener for Recorder<'_> {
         let start = Instant::now();
         if let Some(journal) = self.journal.as_mut().filter(|_| self.is_eager || start >= self.next_record) {
             self.attempt.record(journal)?;
-            self.next_record = Instant::now() + (50 * start.elapsed()).min(Duration::from_secs(3));
+            self.next_record = Instant::now() + (50 * start.elapsed()).min(Duration::from_secs(1));
         }
         Ok(())
     }

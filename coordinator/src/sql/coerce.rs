@@ -80,6 +80,14 @@ pub fn has_subquery(expr: &Expr) -> bool {
     expr.exists(is_subquery).unwrap_or(true)
 }
 
+fn integer(literal: &Expr) -> Option<i64> {
+    match literal {
+        Expr::Cast(typed) => integer(&typed.expr),
+        Expr::Literal(ScalarValue::Int64(number), _) => *number,
+        _ => None,
+    }
+}
+
 /// Gives values that are joined as text Spark's spelling.
 fn spell<'a>(parts: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
     for part in parts {
@@ -151,6 +159,15 @@ fn node(mut expr: Expr, schema: &DFSchema, zone: &str) -> Result<Expr> {
                 return Ok(datafusion::functions_nested::expr_fn::array_concat(call.args.clone()));
             }
             "concat" | "concat_ws" => spell(&mut call.args, schema)?,
+            // The type keeps only the digits that rounding leaves, and gains one for the carry.
+            "round"
+                if let (Ok(DataType::Decimal128(precision, scale)), Some(digits)) =
+                    (call.args[0].get_type(schema), call.args.get(1).map_or(Some(0), integer)) =>
+            {
+                let kept = digits.clamp(0, scale.max(0).into()) as i8;
+                let kind = DataType::Decimal128(((precision as i8 - scale + 1 + kept) as u8).min(38), kept);
+                return Ok(cast(expr, &kind)?);
+            }
             "round" if matches!(call.args[0].get_type(schema), Ok(DataType::Float64)) => {
                 return Ok(functions::round(call.args[0].clone(), call.args.get(1).cloned().unwrap_or(lit(0))));
             }

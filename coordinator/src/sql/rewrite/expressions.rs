@@ -3,9 +3,9 @@
 use super::calls;
 use crate::sql::{Expr, Source, functions, quote};
 use datafusion::sql::sqlparser::ast::{
-    ArrayElemTypeDef, BinaryOperator, CastKind, DataType, DateTimeField, Function, FunctionArg, FunctionArgExpr,
-    FunctionArgumentList, FunctionArguments, Ident, ObjectName, UnaryOperator, Value, WindowFrameBound, WindowSpec,
-    WindowType,
+    AccessExpr, ArrayElemTypeDef, BinaryOperator, CastKind, DataType, DateTimeField, Function, FunctionArg,
+    FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, ObjectName, UnaryOperator, Value,
+    WindowFrameBound, WindowSpec, WindowType,
 };
 
 /// Carries a type's text, with its field names as the user spelled them.
@@ -120,6 +120,17 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
         }
         Expr::Substring { expr, .. } | Expr::Like { expr, .. } | Expr::ILike { expr, .. } => {
             **expr = call(functions::AS_TEXT, vec![*expr.clone()]);
+            None
+        }
+        Expr::CompoundFieldAccess { access_chain, .. } => {
+            // After an index or a call, DataFusion takes a field's name only as a string.
+            let is_index = |access: &AccessExpr| matches!(access, AccessExpr::Subscript(_));
+            let first = access_chain.iter().position(is_index).unwrap_or(0);
+            for access in &mut access_chain[first..] {
+                if let AccessExpr::Dot(Expr::Identifier(name)) = access {
+                    *access = AccessExpr::Dot(text(&name.value));
+                }
+            }
             None
         }
         Expr::Interval(interval) => {
