@@ -104,6 +104,22 @@ fn many_partitions_in_little_memory_get_one_file_each() {
 }
 
 #[test]
+fn rows_that_come_partition_by_partition_never_spill() {
+    let options = Options { warehouse: format!("{}/lake", Stores::SCRATCH), ..Options::default() };
+    let folder = tempfile::tempdir().unwrap();
+    let spill_dir = folder.path().join("spill");
+    let resources =
+        dredge_worker::Resources { spill_dir: spill_dir.clone(), ..resources(Stores::default(), 128 << 20) };
+    let mut sandbox = Sandbox::new(options, resources);
+    // Once the engine has started, a file in the folder's place makes any spill fail.
+    sandbox.rows("SELECT 1");
+    std::fs::remove_dir_all(&spill_dir).and_then(|()| std::fs::write(&spill_dir, "")).unwrap();
+    let result = sandbox.job("CREATE TABLE t PARTITIONED BY (p) AS SELECT id, id DIV 50000 AS p FROM range(2000000)");
+    assert_eq!(result.files_added, 40);
+    assert_eq!(sandbox.rows("SELECT count(DISTINCT id) FROM t WHERE p = id DIV 50000"), ["2000000"]);
+}
+
+#[test]
 fn zorder_copes_with_very_long_strings() {
     let mut sandbox = Sandbox::in_memory();
     sandbox.job("CREATE TABLE t AS SELECT id, pmod(xxhash64(id), 100) AS b, concat(id, repeat('x', 524288)) AS c FROM range(300)");

@@ -2,8 +2,9 @@
 //!
 //! Rows wait in memory by partition. The first few partitions to gather enough get a writer, and
 //! stream from then on. When the rest outgrow the buffer they go to a spill file, and at the end
-//! each is read back and written on its own. So a partition never has more files than its size asks
-//! for, however many partitions there are and in whatever order the rows come.
+//! each is read back and written on its own. So a partition gets no more files than its size asks for,
+//! however many partitions there are. A writer whose rows have stopped coming gives up its place, so
+//! that rows which arrive partition by partition never spill.
 
 use super::{RollingWriter, Target};
 use crate::{rows, side_by_side};
@@ -22,6 +23,8 @@ use std::os::unix::fs::FileExt;
 const OPEN_WRITERS: usize = 16;
 /// Rows are handed to the encoders in steps of this many, so that going parallel pays.
 const STEP_ROWS: usize = 32 << 10;
+/// A partition that has had no row in this many batches is taken to be complete.
+const IDLE_BATCHES: u64 = 64;
 const STEP_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
@@ -30,6 +33,7 @@ struct Partition<'t> {
     waiting: Vec<RecordBatch>,
     waiting_rows: usize,
     waiting_bytes: usize,
+    last_batch: u64,
     spilled: Vec<Range<u64>>,
     writer: Option<RollingWriter<'t>>,
 }
@@ -53,6 +57,7 @@ pub struct PartitionedWriter<'t> {
     waiting_bytes: usize,
     spill: Option<File>,
     spill_bytes: u64,
+    batches: u64,
 }
 
 impl<'t> PartitionedWriter<'t> {
@@ -70,6 +75,7 @@ impl<'t> PartitionedWriter<'t> {
             waiting_bytes: 0,
             spill: None,
             spill_bytes: 0,
+            batches: 0,
         })
     }
 
@@ -78,6 +84,7 @@ impl<'t> PartitionedWriter<'t> {
         if batch.num_rows() == 0 {
             return Ok(());
         }
+        self.batches += 1;
         for (index, rows) in self.split(batch)? {
             self.accept(index, rows)?;
         }
@@ -157,10 +164,15 @@ impl<'t> PartitionedWriter<'t> {
         partition.waiting_rows += batch.num_rows();
         partition.waiting_bytes += bytes;
         partition.waiting.push(batch);
+        partition.last_batch = self.batches;
         self.waiting_bytes += bytes;
         if partition.waiting_rows < STEP_ROWS && partition.waiting_bytes < STEP_BYTES {
             return Ok(());
         }
+        if partition.writer.is_none() && self.streaming.len() == OPEN_WRITERS {
+            self.retire_idle_writer()?;
+        }
+        let partition = &mut self.partitions[index];
         if partition.writer.is_none() && self.streaming.len() < OPEN_WRITERS {
             partition.writer =
                 Some(RollingWriter::new(self.target, partition.values.clone(), self.target.output.target_size));
@@ -172,6 +184,16 @@ impl<'t> PartitionedWriter<'t> {
             partition.writer = Some(writer);
         }
         Ok(())
+    }
+
+    fn retire_idle_writer(&mut self) -> Result<()> {
+        let is_idle = |index: &usize| self.partitions[*index].last_batch + IDLE_BATCHES < self.batches;
+        let Some(place) = self.streaming.iter().position(is_idle) else { return Ok(()) };
+        let partition = &mut self.partitions[self.streaming.remove(place)];
+        let Some(mut writer) = partition.writer.take() else { return Ok(()) };
+        self.waiting_bytes -= partition.waiting_bytes;
+        writer.write(partition.take_waiting())?;
+        writer.finish()
     }
 
     fn spill(&mut self) -> Result<()> {
