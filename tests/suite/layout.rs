@@ -116,7 +116,7 @@ fn rows_that_come_partition_by_partition_never_spill() {
     std::fs::remove_dir_all(&spill_dir).and_then(|()| std::fs::write(&spill_dir, "")).unwrap();
     let result = sandbox.job("CREATE TABLE t PARTITIONED BY (p) AS SELECT id, id DIV 50000 AS p FROM range(2000000)");
     assert_eq!(result.files_added, 40);
-    assert_eq!(sandbox.rows("SELECT count(DISTINCT id) FROM t WHERE p = id DIV 50000"), ["2000000"]);
+    assert_eq!(sandbox.rows("SELECT count(*), sum(id) FROM t WHERE p = id DIV 50000"), ["2000000 1999999000000"]);
 }
 
 #[test]
