@@ -327,7 +327,7 @@ impl Drop for Parts {
     /// The parts of an upload that is neither completed nor aborted are billed for ever.
     fn drop(&mut self) {
         for part in self.sending.drain(..) {
-            part.abort();
+            // A part still on its way could outlive the abort, so each is waited for.
             let _ = wait(part);
         }
         if let Some(mut upload) = self.upload.take() {
