@@ -4,6 +4,7 @@
 
 mod ballista;
 mod cluster;
+mod full_disk;
 mod layout;
 mod model;
 mod sandbox;

@@ -119,8 +119,8 @@ impl Attempt {
         let outcomes =
             self.unrecorded.iter().filter_map(|task| Some((*task, self.outcomes.get(task)?.clone()))).collect();
         let recorded = journal.finished(&self.plan, outcomes);
-        // Only a lost race proves that the record was not stored.
-        if !recorded.as_ref().is_err_and(|error| error.kind == Kind::Conflict) {
+        // After a lost race or a refusal, such as a full disk's, the files are still this run's to delete.
+        if recorded.is_ok() || journal.is_in_doubt {
             self.unrecorded.clear();
         }
         recorded

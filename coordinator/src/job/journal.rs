@@ -23,6 +23,8 @@ pub struct Journal {
     owner: String,
     identity: Identity,
     next: u64,
+    /// The last record that failed may have been stored all the same.
+    pub is_in_doubt: bool,
 }
 
 /// A plan that an earlier run left unfinished.
@@ -64,7 +66,7 @@ fn unfinished(records: Vec<Record>) -> Option<Unfinished> {
 impl Journal {
     pub fn new(root: &Location, identity: &Identity) -> Self {
         let path = format!("_dredge/jobs/{}/{}", identity.id, identity.statement);
-        Self { root: root.clone(), path, owner: random_name(), identity: identity.clone(), next: 0 }
+        Self { root: root.clone(), path, owner: random_name(), identity: identity.clone(), next: 0, is_in_doubt: false }
     }
 
     pub fn folder(&self) -> Location {
@@ -133,10 +135,10 @@ impl Journal {
     fn try_append(&mut self, event: Event) -> Result<bool> {
         let json = serde_json::to_vec(&Record { format: JOURNAL_FORMAT, owner: self.owner.clone(), event })?;
         let created = self.folder().join(&record_name(self.next)).create(json.into());
+        self.is_in_doubt = created.as_ref().is_err_and(|error| error.kind == Kind::CommitUnknown);
         // Doubt about a record is no doubt about the table.
-        let created = created.map_err(|error| {
-            if error.kind == Kind::CommitUnknown { Error::new(Kind::Storage, error) } else { error }
-        })?;
+        let created =
+            created.map_err(|error| if self.is_in_doubt { Error::new(Kind::Storage, error) } else { error })?;
         self.next += u64::from(created);
         Ok(created)
     }
