@@ -1,13 +1,10 @@
 //! The actions of the Delta log, spelled as the protocol spells them.
 
+use crate::NullableMap;
 use serde::{Deserialize, Deserializer, Serialize};
-use std::collections::BTreeMap;
 
 /// The number of a commit.
 pub type Version = u64;
-
-/// Partition values and tags. A null is kept, because a `remove` must repeat its `add`.
-pub type NullableMap = BTreeMap<String, Option<String>>;
 
 /// Checkpoints hold nulls where commits leave a field out.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
@@ -140,7 +137,11 @@ impl Add {
         struct Count {
             num_records: Option<u64>,
         }
-        serde_json::from_str::<Count>(self.stats.as_deref()?).ok()?.num_records
+        let stats = self.stats.as_deref()?;
+        // Nearly every writer puts the count first, which spares parsing the rest.
+        let leading =
+            stats.strip_prefix("{\"numRecords\":").and_then(|rest| rest.split([',', '}']).next()?.parse().ok());
+        leading.or_else(|| serde_json::from_str::<Count>(stats).ok()?.num_records)
     }
 
     pub fn deleted_rows(&self) -> u64 {

@@ -3,6 +3,7 @@
 
 mod actions;
 mod filter;
+mod map;
 mod plan;
 mod task;
 
@@ -13,5 +14,6 @@ pub mod api {
 
 pub use actions::*;
 pub use filter::*;
+pub use map::*;
 pub use plan::*;
 pub use task::*;

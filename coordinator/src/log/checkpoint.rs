@@ -66,7 +66,13 @@ fn actions_of(batch: &RecordBatch) -> Result<Vec<Action>> {
         .zip(batch.columns())
         .filter(|(field, _)| ACTIONS.contains(&field.name().as_str()))
     {
-        let Some(members) = column.as_struct_opt() else { continue };
+        let Some(members) = column.as_struct_opt().filter(|members| members.null_count() < members.len()) else {
+            continue;
+        };
+        if let Some(adds) = (field.name() == "add").then(|| dredge_common::checkpointed::adds(members)).flatten() {
+            actions.extend(adds);
+            continue;
+        }
         let plain =
             members.fields().iter().zip(members.columns()).filter(|(field, _)| !field.name().ends_with("_parsed"));
         let mut encoders = plain

@@ -1,16 +1,19 @@
 //! A table at one version, rebuilt from a checkpoint and the commits after it.
 
 use super::{Definition, Log, checkpoint, features};
-use dredge_common::storage::{Location, decode_path};
+use dredge_common::replay::Replay;
+use dredge_common::storage::Location;
 use dredge_common::{Error, Kind, Result, fail};
-use dredge_proto::{Action, Add, DeletionVector, DomainMetadata, Metadata, Protocol, Remove, Txn, Version};
-use std::collections::{BTreeMap, HashMap};
+use dredge_proto::{Add, DomainMetadata, Remove, Txn, Version};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 #[derive(Debug)]
 pub struct Snapshot {
     pub log: Log,
     pub version: Version,
+    /// The version of the checkpoint that it was rebuilt from.
+    pub checkpoint: Option<Version>,
     /// Of the last commit, in milliseconds.
     pub time: i64,
     pub definition: Arc<Definition>,
@@ -21,53 +24,6 @@ pub struct Snapshot {
     pub domains: BTreeMap<String, DomainMetadata>,
     /// The engines that made the last commits, as far back as the checkpoint.
     pub recent_engines: Vec<String>,
-}
-
-/// A logical file: its decoded path, and its deletion vector.
-type FileKey = (String, Option<String>);
-
-fn key(path: &str, vector: &Option<Box<DeletionVector>>) -> FileKey {
-    let path = decode_path(path);
-    let plain = path.strip_prefix("file:").map(|rest| format!("/{}", rest.trim_start_matches('/')));
-    (plain.unwrap_or(path), vector.as_ref().map(|vector| vector.unique_id()))
-}
-
-#[derive(Default)]
-struct Replay {
-    protocol: Option<Protocol>,
-    metadata: Option<Metadata>,
-    files: HashMap<FileKey, Arc<Add>>,
-    tombstones: HashMap<FileKey, Remove>,
-    txns: BTreeMap<String, Txn>,
-    domains: BTreeMap<String, DomainMetadata>,
-}
-
-impl Replay {
-    fn apply(&mut self, action: Action) {
-        self.protocol = action.protocol.or(self.protocol.take());
-        if let Some(metadata) = action.meta_data {
-            self.metadata = Some(*metadata);
-        }
-        if let Some(txn) = action.txn {
-            self.txns.insert(txn.app_id.clone(), txn);
-        }
-        if let Some(domain) = action.domain_metadata {
-            match domain.removed {
-                true => self.domains.remove(&domain.domain),
-                false => self.domains.insert(domain.domain.clone(), domain),
-            };
-        }
-        if let Some(add) = action.add {
-            let key = key(&add.path, &add.deletion_vector);
-            self.tombstones.remove(&key);
-            self.files.insert(key, add);
-        }
-        if let Some(remove) = action.remove {
-            let key = key(&remove.path, &remove.deletion_vector);
-            self.files.remove(&key);
-            self.tombstones.insert(key, Remove { stats: None, ..*remove });
-        }
-    }
 }
 
 impl Snapshot {
@@ -132,23 +88,23 @@ impl Snapshot {
                 commit.actions.into_iter().for_each(|action| replay.apply(action));
             }
         }
+        let (files, tombstones) = replay.take_files();
         let (Some(protocol), Some(metadata)) = (replay.protocol, replay.metadata) else {
             fail!(Storage, "the log of {root} is corrupt: it has no protocol or no metadata");
         };
         features::check_readable(&protocol).map_err(|error| error.within(root))?;
         let definition =
             Definition::new(root, protocol, metadata, replay.domains.values()).map_err(|error| error.within(root))?;
-        let mut files: Vec<_> = replay.files.into_values().collect();
-        files.sort_unstable_by(|a, b| (a.modification_time, &a.path).cmp(&(b.modification_time, &b.path)));
         Ok(Some(Arc::new(Self {
             definition: Arc::new(definition),
-            tombstones: replay.tombstones.into_values().collect(),
+            checkpoint: first.checked_sub(1),
             txns: replay.txns,
             domains: replay.domains,
             log,
             version,
             time,
             files,
+            tombstones,
             recent_engines,
         })))
     }
