@@ -54,6 +54,25 @@ pub enum Command {
         #[arg(long)]
         full: bool,
     },
+    /// Compare two tables, versions or files; exit 7 if their rows differ
+    #[command(
+        after_help = "Examples:\n  dredge verify lake/orders s3://archive/orders\n  dredge verify orders@v12 export.csv --key id"
+    )]
+    Verify {
+        /// A table, TABLE@vN for a version, or a Parquet, CSV or JSON file or folder
+        a: String,
+        /// Its copy
+        b: String,
+        /// Show the missing, extra and changed rows, told apart by these columns
+        #[arg(long, value_name = "K1,K2")]
+        key: Option<String>,
+        /// Count and hash by these columns [default: the partition columns]
+        #[arg(long, value_name = "A,B", conflicts_with = "key")]
+        by: Option<String>,
+        /// Show at most this many keys [default: 100]
+        #[arg(long, value_name = "N", requires = "key")]
+        limit: Option<u32>,
+    },
     /// Upsert rows, or apply a change log
     #[command(
         after_help = "Example:\n  dredge merge lake/accounts --source changes.parquet --on id --sequence-by at --delete-when \"op = 'D'\""

@@ -106,6 +106,7 @@ fn request(command: &Command, common: &Common) -> Result<SubmitRequest> {
             settings.extend(target_size.map(|size| (settings::TARGET_SIZE.name.into(), size.to_string())));
             Some(Job::Optimize(api::Optimize { table, zorder_by, predicate, full }))
         }
+        Command::Verify { a, b, key, by, limit } => Some(Job::Verify(api::Verify { a, b, key, by, limit })),
         Command::Merge { table, source, on, sequence_by, delete_when } => {
             Some(Job::Merge(api::Merge { table, source, on, sequence_by, delete_when }))
         }

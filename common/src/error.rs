@@ -23,6 +23,8 @@ pub enum Kind {
     Unsupported,
     /// The commit may or may not have happened: run the same job id again.
     CommitUnknown,
+    /// Two things that should hold the same rows do not.
+    Different,
     /// Stopped by this signal.
     Interrupted(u8),
 }
@@ -36,6 +38,7 @@ impl Kind {
             Self::Data,
             Self::Unsupported,
             Self::CommitUnknown,
+            Self::Different,
             Self::Interrupted(code & 127),
         ];
         (code != 0).then(|| kinds.into_iter().find(|kind| kind.exit_code() == code).unwrap_or(Self::Storage))
@@ -49,6 +52,7 @@ impl Kind {
             Self::Data => 4,
             Self::Unsupported => 5,
             Self::CommitUnknown => 6,
+            Self::Different => 7,
             Self::Interrupted(signal) => 128 + signal,
         }
     }

@@ -48,6 +48,14 @@ pub fn may_pass(filter: &Filter, file: &Add, shape: &Shape) -> bool {
     })
 }
 
+/// The bounds that a file's statistics give for some columns, exactly as logged: fit for judging a layout,
+/// but not for skipping.
+pub fn logged_ranges(file: &Add, columns: &[(&ColumnPath, &Type)]) -> Vec<Option<(Value, Value)>> {
+    let logged: Logged = file.stats.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let bounds = columns.iter().map(|(path, kind)| logged_bounds(&logged, path, kind, true));
+    bounds.map(|bounds| bounds.min.zip(bounds.max)).collect()
+}
+
 fn text_at<'a>(object: &Option<Object<'a>>, path: &ColumnPath) -> Option<Cow<'a, str>> {
     let mut raw = *object.as_ref()?.get(path.first()?.as_str())?;
     for name in &path[1..] {

@@ -39,6 +39,7 @@ impl Session {
     ) -> Result<()> {
         let script = match request.command.clone() {
             None => String::new(),
+            Some(Command::Verify(verify)) => return crate::verify::run(self, &verify, take),
             Some(Command::Sql(script)) => script,
             Some(Command::Optimize(optimize)) => {
                 let address = sql::quote(&self.locate(&self.table_argument(&optimize.table)?)?.to_string());
@@ -70,7 +71,7 @@ impl Session {
     }
 
     /// A TABLE argument is a name as in SQL, unless it looks like a path or only a path has a table.
-    fn table_argument(&self, text: &str) -> Result<TableName> {
+    pub(crate) fn table_argument(&self, text: &str) -> Result<TableName> {
         let exists = |name: &TableName| Log::new(&self.locate(name)?).exists();
         let (address, named) =
             (TableName::Address(text.into()), TableName::Named(text.split('.').map(String::from).collect()));

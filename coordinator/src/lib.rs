@@ -11,6 +11,7 @@ mod optimize;
 mod scan;
 mod session;
 pub mod sql;
+mod verify;
 mod write;
 
 pub use session::{Options, Outcome, Session};

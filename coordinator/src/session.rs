@@ -27,12 +27,14 @@ pub struct Options {
     pub is_simulated: bool,
 }
 
+pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>>>;
+
 /// What a statement gives back.
 pub enum Outcome {
     Nothing,
     Job(JobResult),
     /// The query runs as the batches are taken.
-    Rows(SchemaRef, Box<dyn Iterator<Item = Result<RecordBatch>>>),
+    Rows(SchemaRef, Batches),
 }
 
 impl From<RecordBatch> for Outcome {
@@ -101,6 +103,15 @@ impl Session {
             take(self.execute(&source)?, index + 1 == count)?;
         }
         Ok(())
+    }
+
+    /// Starts one query of dredge's own making.
+    pub(crate) fn query(&mut self, text: &str) -> Result<(SchemaRef, Batches)> {
+        self.memo.take();
+        match self.execute(&Rc::new(Source::single(text)?))? {
+            Outcome::Rows(schema, batches) => Ok((schema, batches)),
+            _ => Err(dredge_common::Error::internal(format!("{text} is not a query"))),
+        }
     }
 
     fn execute(&mut self, source: &Rc<Source>) -> Result<Outcome> {

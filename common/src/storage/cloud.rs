@@ -191,6 +191,15 @@ impl Storage for Cloud {
         Ok(entries)
     }
 
+    fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        let listed =
+            self.call("list", folder, |store, path| async move { store.list_with_delimiter(Some(&path)).await })?;
+        let mut names: Vec<String> =
+            listed.common_prefixes.iter().filter_map(Path::filename).map(String::from).collect();
+        names.sort();
+        Ok(names)
+    }
+
     fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.call("write", key, |store, path| async move { store.put(&path, bytes.into()).await.map(drop) })
     }

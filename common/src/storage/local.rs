@@ -172,6 +172,17 @@ impl Storage for Local {
         Ok(found)
     }
 
+    fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        let children = match fs::read_dir(folder) {
+            Err(error) if is_absent(&error) => return Ok(Vec::new()),
+            children => children.and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(failure("list", folder))?,
+        };
+        let folders = children.iter().filter(|child| child.file_type().is_ok_and(|kind| kind.is_dir()));
+        let mut names: Vec<String> = folders.map(|child| child.file_name().to_string_lossy().into_owned()).collect();
+        names.sort();
+        Ok(names)
+    }
+
     fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
         let path = Path::new(key);
         let renamed = NewFile::staged(path, &bytes).and_then(|staged| fs::rename(&staged.path, path));

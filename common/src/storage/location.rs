@@ -233,6 +233,10 @@ impl Location {
         self.store.list(&self.key, after)
     }
 
+    pub fn folders(&self) -> Result<Vec<String>> {
+        self.store.folders(&self.key)
+    }
+
     pub fn put(&self, bytes: Bytes) -> Result<()> {
         self.store.put(&self.key, bytes)
     }

@@ -57,6 +57,13 @@ pub trait Storage: Send + Sync {
     /// Every file at any depth below a folder whose name sorts after `after`, in order.
     fn list(&self, folder: &str, after: &str) -> Result<Vec<Entry>>;
 
+    /// The names of the folders directly within a folder, in order. Links are not followed.
+    fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        let files = self.list(folder, "")?;
+        let names = files.iter().filter_map(|file| Some(file.name.split_once('/')?.0.to_string()));
+        Ok(names.collect::<std::collections::BTreeSet<_>>().into_iter().collect())
+    }
+
     /// Atomically creates or replaces a file.
     fn put(&self, key: &str, bytes: Bytes) -> Result<()>;
 

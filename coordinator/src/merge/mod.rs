@@ -14,7 +14,7 @@ mod prune;
 mod source;
 mod upsert;
 
-pub use upsert::Upsert;
+pub use upsert::{Upsert, relation_at};
 
 use crate::job::{Job, Planning};
 use crate::scan::{Provider, coverage};

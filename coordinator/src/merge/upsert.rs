@@ -22,26 +22,27 @@ fn quoted(path: &[String]) -> String {
     path.iter().map(|name| quote(name)).collect::<Vec<_>>().join(".")
 }
 
-impl Upsert {
-    fn relation(&self, session: &Session) -> Result<String> {
-        let address = session.options.tables.get(&self.source.to_lowercase()).unwrap_or(&self.source);
-        let location = session.resources.stores.locate(address)?;
-        if location.stat()?.is_none() && Log::new(&location).exists()? {
-            return Ok(format!("delta.{}", quote(address)));
-        }
-        let name = PlainFiles::find(&location, Format::Json)?.first_name().to_lowercase();
-        let format = match name.trim_end_matches(".gz").rsplit('.').next() {
-            Some("parquet" | "pq") => "parquet",
-            Some("csv" | "tsv") => "csv",
-            Some("json" | "jsonl" | "ndjson") => "json",
-            _ => fail!(
-                Request,
-                "cannot tell the format of {name}: a source is a Delta table, or files that end in .parquet, .csv or .json"
-            ),
-        };
-        Ok(format!("{format}.{}", quote(address)))
+/// The table or the files that a command's argument names, as they go after FROM.
+pub fn relation_at(session: &Session, source: &str) -> Result<String> {
+    let address = session.options.tables.get(&source.to_lowercase()).map_or(source, String::as_str);
+    let location = session.resources.stores.locate(address)?;
+    if location.stat()?.is_none() && Log::new(&location).exists()? {
+        return Ok(format!("delta.{}", quote(address)));
     }
+    let name = PlainFiles::find(&location, Format::Json)?.first_name().to_lowercase();
+    let format = match name.trim_end_matches(".gz").rsplit('.').next() {
+        Some("parquet" | "pq") => "parquet",
+        Some("csv" | "tsv") => "csv",
+        Some("json" | "jsonl" | "ndjson") => "json",
+        _ => fail!(
+            Request,
+            "cannot tell the format of {name}: a source is a Delta table, or files that end in .parquet, .csv or .json"
+        ),
+    };
+    Ok(format!("{format}.{}", quote(address)))
+}
 
+impl Upsert {
     /// The statement to run in `session`.
     pub fn to_sql(&self, session: &mut Session) -> Result<String> {
         let root = session.locate(&self.table)?;
@@ -69,7 +70,7 @@ impl Upsert {
             "SELECT *, row_number() OVER (PARTITION BY {} {}) AS __dredge_rank\nFROM (SELECT *, {is_deletion} AS __dredge_delete FROM {})",
             each_key(&|key| typed("", key), ", "),
             order.as_deref().unwrap_or_default(),
-            self.relation(session)?
+            relation_at(session, &self.source)?
         );
         let keeps = if order.is_some() {
             "__dredge_rank = 1".into()

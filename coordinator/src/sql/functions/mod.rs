@@ -3,6 +3,7 @@
 
 mod arithmetic;
 mod cast;
+mod fingerprint;
 mod operators;
 mod small;
 mod text;
@@ -26,7 +27,9 @@ pub const AS_TEXT: &str = "dredge_as_text";
 
 pub fn register(state: &mut SessionState) -> Result<()> {
     datafusion_spark::register_all(state)?;
-    for function in arithmetic::all().into_iter().chain(cast::all()).chain(small::all()) {
+    for function in
+        arithmetic::all().into_iter().chain(cast::all()).chain(small::all()).chain([fingerprint::function()])
+    {
         state.register_udf(Arc::new(function))?;
     }
     Ok(())
