@@ -30,6 +30,7 @@ pub struct Options {
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>>>;
 
 /// What a statement gives back.
+#[allow(clippy::large_enum_variant, reason = "a statement has only one")]
 pub enum Outcome {
     Nothing,
     Job(JobResult),

@@ -1,6 +1,6 @@
 //! A job's plan, and the journal records that let another process finish it.
 
-use crate::{Add, Coverage, DomainMetadata, Filter, Metadata, Outcome, Output, Protocol, Task, Version};
+use crate::{Add, Coverage, DomainMetadata, Filter, Metadata, Outcome, Output, Protocol, Task, Txn, Version};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -26,6 +26,12 @@ pub struct Plan {
     pub metadata: Option<Metadata>,
     pub domains: Vec<DomainMetadata>,
     pub counts: Counts,
+    /// Progress that moves with the commit. Another commit with one of these ids is a conflict.
+    #[serde(default)]
+    pub txns: Vec<Txn>,
+    /// For the job's result, and so for its commit.
+    #[serde(default)]
+    pub notes: BTreeMap<String, String>,
 }
 
 /// What a query's result depends on, apart from its text.
@@ -35,6 +41,9 @@ pub struct Inputs {
     pub clock: i64,
     /// By address.
     pub sources: BTreeMap<String, Source>,
+    /// What planning chose, for a query that is planned again.
+    #[serde(default)]
+    pub choices: BTreeMap<String, Arc<str>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -82,6 +91,9 @@ pub struct ReadSet {
     pub filter: Option<Filter>,
     /// Paths, as the log spells them.
     pub files: BTreeSet<String>,
+    /// The ids of the `txn` actions that were read.
+    #[serde(default)]
+    pub txns: BTreeSet<String>,
 }
 
 /// What planning found out.

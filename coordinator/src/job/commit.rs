@@ -49,13 +49,13 @@ impl Committer<'_> {
         if plan.operation.kind != JobKind::Optimize {
             files.extend(plan.tasks.iter().flat_map(Task::replaces).map(|add| decode_path(&add.path)));
         }
-        let app_id = self.txn.as_ref().map(|txn| txn.app_id.clone());
+        let app_ids: Vec<String> = self.txn.iter().chain(&plan.txns).map(|txn| txn.app_id.clone()).collect();
         let premises = Premises {
             shape: self.attempt.base.as_ref().map_or(&self.definition.shape, |base| &base.definition.shape),
             creates_table: plan.read_version.is_none(),
             filter: filter.as_ref(),
             files,
-            app_id: app_id.as_deref(),
+            app_ids: app_ids.iter().chain(&plan.reads.txns).map(String::as_str).collect(),
             domains: plan.domains.iter().map(|domain| domain.domain.as_str()).collect(),
         };
         let mut stamp = CommitStamp::after(self.attempt.base.as_deref());
@@ -140,7 +140,8 @@ impl Committer<'_> {
         if plan.replaces_partitions {
             result.num_deleted_rows += live_rows(dropped.iter().map(Arc::as_ref));
         }
-        let is_change = !(removed.is_empty() && work.added.is_empty() && plan.metadata.is_none());
+        let is_change =
+            !(removed.is_empty() && work.added.is_empty() && plan.metadata.is_none() && plan.txns.is_empty());
         let result = JobResult {
             version: is_change.then(|| stamp.next_version()),
             files_added: (work.added.len() + work.masked.len()) as u64,
@@ -186,7 +187,7 @@ impl Committer<'_> {
             .chain(plan.protocol.clone().map(|protocol| Action { protocol: Some(protocol), ..none() }))
             .chain(plan.metadata.clone().map(|metadata| Action { meta_data: Some(metadata.into()), ..none() }))
             .chain(plan.domains.iter().map(|domain| Action { domain_metadata: Some(domain.clone()), ..none() }))
-            .chain(txns.into_iter().map(|txn| Action { txn: Some(txn), ..none() }))
+            .chain(txns.into_iter().chain(plan.txns.clone()).map(|txn| Action { txn: Some(txn), ..none() }))
             .chain(removed.iter().map(|add| Action { remove: Some(add.removal(now, data_change).into()), ..none() }))
             .chain(
                 new_files

@@ -9,6 +9,7 @@ mod journal;
 mod result;
 mod runner;
 mod stash;
+pub mod state;
 
 pub use identity::Identity;
 pub use result::JobResult;
@@ -22,7 +23,7 @@ use commit::{Committed, Committer};
 use datafusion::physical_plan::ExecutionPlan;
 use dredge_common::storage::Location;
 use dredge_common::{Error, Kind, Result, fail, settings};
-use dredge_proto::{Inputs, JobKind, Plan, Slice, Txn, Version};
+use dredge_proto::{Inputs, JobKind, Plan, ReadSet, Slice, Txn, Version};
 use journal::Journal;
 use stash::Place;
 use std::sync::Arc;
@@ -37,6 +38,11 @@ pub trait Job {
 
     /// Such a job need not wait for others on the same table.
     fn only_appends(&self) -> bool {
+        false
+    }
+
+    /// Such a job applies once by a `txn` of its own, and takes neither the caller's job id nor Spark's.
+    fn is_idempotent(&self) -> bool {
         false
     }
 
@@ -95,7 +101,7 @@ pub fn run(
     let _turn = seat.filter(|_| !job.only_appends()).map(|seat| seat.turn_at(root.to_string())).transpose()?;
     let snapshot = Snapshot::load(root, None)?;
     let generated = || identity::generated_id(statement, snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1));
-    let chosen = session.options.job_id.clone();
+    let chosen = session.options.job_id.clone().filter(|_| !job.is_idempotent());
     let identity = Identity { is_chosen: chosen.is_some(), id: chosen.unwrap_or_else(generated), statement, request };
     seat.inspect(|seat| (seat.announce)(&identity.id));
     let txn = match (session.settings.get(&settings::TXN_APP_ID), session.settings.number(&settings::TXN_VERSION)) {
@@ -106,7 +112,7 @@ pub fn run(
         _ => fail!(Request, "set both {} and {}, or neither", settings::TXN_APP_ID.name, settings::TXN_VERSION.name),
     };
     // As in Spark, the pair makes writes idempotent, and OPTIMIZE writes no data.
-    let txn = txn.filter(|_| job.name() != "OPTIMIZE");
+    let txn = txn.filter(|_| job.name() != "OPTIMIZE" && !job.is_idempotent());
     let result = Driver { session, source, job, root, identity, journal: None, txn, started }.run(snapshot);
     session.resources.control.begin("", 0);
     result
@@ -223,7 +229,7 @@ impl Driver<'_> {
             (plan.read_version, plan.table_id) =
                 (Some(snapshot.version), Some(snapshot.definition.metadata.id.clone()));
             if planning.planner.has_read(snapshot) {
-                plan.reads = crate::scan::whole_table(snapshot);
+                plan.reads = ReadSet { txns: plan.reads.txns, ..crate::scan::whole_table(snapshot) };
             }
             let removes_rows = !plan.dropped.is_empty()
                 || plan.replaces_partitions
@@ -359,6 +365,9 @@ impl Driver<'_> {
             .flat_map(|outcome| outcome.written.clone());
         self.remove(&unused.collect::<Vec<_>>());
         self.remove_journal();
+        if let Err(error) = state::sweep(self.root, &attempt.plan.txns, version) {
+            self.session.warn(format!("unused files are left behind: {error}"));
+        }
         if let Some(version) = version
             .filter(|version| *version > 0 && version % properties::checkpoint_interval(&definition.metadata) == 0)
         {

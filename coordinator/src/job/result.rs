@@ -31,6 +31,8 @@ pub struct JobResult {
     pub seconds: f64,
     /// Nothing was written, and the files added and the bytes are estimates.
     pub dry_run: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub notes: BTreeMap<String, String>,
 }
 
 impl JobResult {
@@ -49,6 +51,7 @@ impl JobResult {
             bytes_read: plan.counts.bytes_read,
             bytes_skipped: coverage.bytes_skipped,
             tasks: plan.tasks.len() as u64,
+            notes: plan.notes.clone(),
             ..Self::default()
         }
     }

@@ -16,8 +16,8 @@ pub struct Premises<'a> {
     pub filter: Option<&'a Filter>,
     /// The decoded paths of the files that must still be in the table.
     pub files: HashSet<String>,
-    /// The transaction ids that the job sets.
-    pub app_id: Option<&'a str>,
+    /// The transaction ids that the job reads or sets.
+    pub app_ids: Vec<&'a str>,
     pub domains: Vec<&'a str>,
 }
 
@@ -46,7 +46,7 @@ pub fn check(premises: &Premises, winner: &Commit) -> Result<()> {
     for action in &winner.actions {
         if action.protocol.is_some() || action.meta_data.is_some() {
             return refuse("changed the table's schema, properties or protocol", &[]);
-        } else if let Some(txn) = action.txn.as_ref().filter(|txn| premises.app_id == Some(&txn.app_id)) {
+        } else if let Some(txn) = action.txn.as_ref().filter(|txn| premises.app_ids.contains(&txn.app_id.as_str())) {
             return refuse(&format!("also wrote as the application '{}'", txn.app_id), &[]);
         } else if let Some(domain) =
             action.domain_metadata.as_ref().filter(|domain| premises.domains.contains(&domain.domain.as_str()))
@@ -88,7 +88,7 @@ mod tests {
             creates_table: false,
             filter: filter.as_ref(),
             files,
-            app_id: Some("app"),
+            app_ids: vec!["app"],
             domains: vec![],
         };
         check(&premises, &Commit { version: 7, actions: super::super::commit::parse_lines(winner.as_bytes()).unwrap() })

@@ -105,6 +105,7 @@ impl Job for Merge {
         plan.reads = ReadSet {
             filter: Some(selection.filter.clone()),
             files: selection.files.iter().map(|add| add.path.clone()).collect(),
+            ..ReadSet::default()
         };
         plan.counts.target = coverage(&selection.files, &snapshot.files);
         if self.name() == "DELETE" {

@@ -39,7 +39,11 @@ pub fn coverage(read: &[Arc<Add>], all: &[Arc<Add>]) -> Coverage {
 }
 
 pub fn whole_table(snapshot: &Snapshot) -> ReadSet {
-    ReadSet { filter: Some(Filter::EVERYTHING), files: snapshot.files.iter().map(|add| add.path.clone()).collect() }
+    ReadSet {
+        filter: Some(Filter::EVERYTHING),
+        files: snapshot.files.iter().map(|add| add.path.clone()).collect(),
+        ..ReadSet::default()
+    }
 }
 
 fn reads_only_partitions(term: &Expr, shape: &Shape) -> bool {

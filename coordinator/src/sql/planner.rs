@@ -68,7 +68,7 @@ impl<'a> Planner<'a> {
         self.plan_from(self.source, query)
     }
 
-    pub(super) fn plan_from(&self, source: &Source, query: &Query) -> Result<LogicalPlan> {
+    pub fn plan_from(&self, source: &Source, query: &Query) -> Result<LogicalPlan> {
         let mut query = query.clone();
         rewrite::apply(self, source, &mut query)?;
         self.sql()

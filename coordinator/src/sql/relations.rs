@@ -84,6 +84,27 @@ impl Planner<'_> {
         Ok(source)
     }
 
+    /// Makes a plain, lower-case name stand for these files.
+    pub fn bind(&self, name: &str, files: Provider) {
+        let source = self.source_of(files);
+        self.relations.borrow_mut().resolved.insert(name.into(), source);
+    }
+
+    /// Makes a plain, lower-case name stand for a query.
+    pub fn bind_query(&self, name: &str, query: datafusion::logical_expr::LogicalPlan) {
+        let source = provider_as_source(Arc::new(ViewTable::new(query, None)));
+        self.relations.borrow_mut().resolved.insert(name.into(), source);
+    }
+
+    /// Keeps a choice with the plan, for the planners of its tasks and of a resumed job.
+    pub fn pin(&self, key: &str, text: String) {
+        self.relations.borrow_mut().inputs.choices.insert(key.into(), text.into());
+    }
+
+    pub fn pinned_text(&self, key: &str) -> Option<Arc<str>> {
+        self.relations.borrow().inputs.choices.get(key).cloned()
+    }
+
     pub fn learn_spellings(&self, schema: &Schema) {
         let spellings = &mut self.relations.borrow_mut().spellings;
         schema

@@ -212,6 +212,7 @@ impl Job for Create {
                 features::check_writable(&old.definition).map_err(|error| error.within(root))?;
                 plan.counts.deleted = crate::merge::count_rows(planning, &old.files)?;
                 (plan.dropped, plan.reads) = (old.files.clone(), crate::scan::whole_table(old));
+                crate::job::state::forget_all(planning, &mut plan);
             }
         }
         let (table, domains) = self.definition(&planning.planner, root, old.as_deref())?;

@@ -39,7 +39,7 @@ fn is_splittable(plan: &LogicalPlan) -> bool {
 
 /// Adds the tasks that write `rows`. Cutting them up makes smaller files, so it is done only for a
 /// job that can be resumed or spread over workers.
-fn add_query_tasks(planning: &Planning, rows: &LogicalPlan, plan: &mut Plan) -> Result<()> {
+pub fn add_query_tasks(planning: &Planning, rows: &LogicalPlan, plan: &mut Plan) -> Result<()> {
     plan.counts.query = DredgeExec::coverage(&planning.planner.engine.physical(rows)?);
     let bytes = plan.counts.query.bytes.saturating_add(planning.planner.range_rows().saturating_mul(RANGE_ROW_BYTES));
     let usual = (bytes / TASKS).min(plan.output.target_size.saturating_mul(LARGEST_TASK)).max(SMALLEST_TASK);
