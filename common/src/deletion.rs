@@ -50,6 +50,17 @@ pub fn read(vector: &DeletionVector, root: &Location, stores: &Stores) -> Result
     })
 }
 
+/// A vector that is held in its descriptor.
+pub fn inline(mut rows: RoaringTreemap) -> Result<DeletionVector> {
+    rows.optimize();
+    let mut bytes = MAGIC.to_le_bytes().to_vec();
+    rows.serialize_into(&mut bytes)?;
+    let size_in_bytes = bytes.len() as u32;
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    let (storage_type, path_or_inline_dv) = ("i".into(), z85::encode(bytes));
+    Ok(DeletionVector { storage_type, path_or_inline_dv, offset: None, size_in_bytes, cardinality: rows.len() })
+}
+
 /// One file that holds the vectors of several data files.
 pub struct VectorFile {
     id: Uuid,

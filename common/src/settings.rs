@@ -38,6 +38,14 @@ pub const CONFLICT_RETRIES: Setting = setting("dredge.conflictRetries", Accepts:
 pub const CSV_HEADER: Setting = setting("dredge.csv.header", BOOLEAN, Some("true"));
 pub const DELTA_ENCODING: Setting = setting("dredge.parquet.deltaEncoding", BOOLEAN, Some("true"));
 pub const CODEC: Setting = setting("spark.sql.parquet.compression.codec", Accepts::Codec, None);
+pub const AUTO_MERGE: Setting = setting("spark.databricks.delta.schema.autoMerge.enabled", BOOLEAN, Some("false"));
+pub const OPTIMIZE_WRITE: Setting = setting("spark.databricks.delta.optimizeWrite.enabled", BOOLEAN, None);
+pub const AUTO_COMPACT: Setting = setting("spark.databricks.delta.autoCompact.enabled", BOOLEAN, None);
+pub const AUTO_COMPACT_FILES: Setting =
+    setting("spark.databricks.delta.autoCompact.minNumFiles", Accepts::Count, Some("50"));
+pub const AUTO_COMPACT_SIZE: Setting =
+    setting("spark.databricks.delta.autoCompact.maxFileSize", Accepts::Size, Some("134217728"));
+pub const WRITE_CHECKSUM: Setting = setting("spark.databricks.delta.writeChecksumFile.enabled", BOOLEAN, Some("true"));
 pub const OVERWRITE_MODE: Setting =
     setting("spark.sql.sources.partitionOverwriteMode", Accepts::OneOf(&["static", "dynamic"]), Some("static"));
 pub const TIME_ZONE: Setting = setting("spark.sql.session.timeZone", Accepts::Zone, Some("UTC"));
@@ -54,6 +62,12 @@ const ALL: &[Setting] = &[
     CSV_HEADER,
     DELTA_ENCODING,
     CODEC,
+    AUTO_MERGE,
+    OPTIMIZE_WRITE,
+    AUTO_COMPACT,
+    AUTO_COMPACT_FILES,
+    AUTO_COMPACT_SIZE,
+    WRITE_CHECKSUM,
     OVERWRITE_MODE,
     TIME_ZONE,
     TXN_APP_ID,

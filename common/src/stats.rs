@@ -71,6 +71,10 @@ fn text_at<'a>(object: &Option<Object<'a>>, path: &ColumnPath) -> Option<Cow<'a,
 fn logged_bounds(logged: &Logged, path: &ColumnPath, kind: &Type, ours: bool) -> Bounds {
     let bound = |object| text_at(object, path).and_then(|text| value::parse(&text, kind));
     let (mut min, mut max) = (bound(&logged.min_values), bound(&logged.max_values));
+    // The column may have been a FLOAT then, whose shortest text can lie above its value.
+    if let Some(Value::Float(number)) = min.as_mut().filter(|_| !ours) {
+        *number = number.min(f64::from(*number as f32)).max(f64::MIN);
+    }
     match (kind, &mut max) {
         _ if ours => {}
         // NaN is the largest number, and bounds taken from a Parquet footer leave it out.

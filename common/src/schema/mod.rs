@@ -1,6 +1,7 @@
 //! Table schemas: Delta's types, their Arrow forms, and the way from one shape of a value to another.
 
 mod conform;
+mod evolve;
 mod shape;
 mod types;
 

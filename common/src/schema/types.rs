@@ -7,7 +7,8 @@ use serde_json::{Map, Value, json};
 use std::sync::Arc;
 
 const PHYSICAL_NAME: &str = "delta.columnMapping.physicalName";
-const COLUMN_ID: &str = "delta.columnMapping.id";
+pub(super) const COLUMN_ID: &str = "delta.columnMapping.id";
+pub(super) const NESTED_IDS: &str = "delta.columnMapping.nested.ids";
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Type {
@@ -133,7 +134,7 @@ impl Type {
         }
     }
 
-    fn to_json(&self) -> Value {
+    pub(super) fn to_json(&self) -> Value {
         match self {
             Self::Decimal(precision, scale) => format!("decimal({precision},{scale})").into(),
             Self::Struct(fields) => {
@@ -208,6 +209,8 @@ impl Type {
             A::Timestamp(_, Some(_)) => Self::Timestamp,
             A::Timestamp(_, None) => Self::TimestampNtz,
             A::Dictionary(_, values) => Self::from_arrow(values)?,
+            // No other struct of ours has fields that are not nullable.
+            A::Struct(_) if *arrow == Self::Variant.to_arrow(Naming::Logical("UTC")) => Self::Variant,
             A::Struct(fields) => Self::Struct(Schema::from_arrow(fields)?.0),
             A::List(element) | A::LargeList(element) | A::FixedSizeList(element, _) => {
                 Self::Array { element: part(element)?, nullable: true }
@@ -236,6 +239,27 @@ impl std::fmt::Display for Type {
             Self::Map { key, value, .. } => write!(f, "MAP<{key}, {value}>"),
             _ => f.write_str(PRIMITIVES.iter().find(|(kind, ..)| kind == self).map_or("", |(.., name)| name)),
         }
+    }
+}
+
+fn numbered(field: arrow_types::Field, id: Option<&Value>) -> arrow_types::Field {
+    field.with_metadata(id.map(|id| (PARQUET_FIELD_ID_META_KEY.to_string(), id.to_string())).into_iter().collect())
+}
+
+/// Gives the elements, keys and values below `path` the field ids that Iceberg reads them by.
+fn with_nested_ids(kind: DataType, path: &str, ids: &Value) -> DataType {
+    let part = |field: &arrow_types::Field| {
+        let path = format!("{path}.{}", field.name());
+        let kind = with_nested_ids(field.data_type().clone(), &path, ids);
+        numbered(field.clone().with_data_type(kind), ids.get(&path))
+    };
+    match &kind {
+        DataType::List(element) => DataType::List(Arc::new(part(element))),
+        DataType::Map(entry, sorted) if let DataType::Struct(pair) = entry.data_type() => {
+            let pair = DataType::Struct(pair.iter().map(|field| part(field)).collect());
+            DataType::Map(Arc::new(entry.as_ref().clone().with_data_type(pair)), *sorted)
+        }
+        _ => kind,
     }
 }
 
@@ -271,12 +295,15 @@ impl Field {
 
     pub fn to_arrow(&self, naming: Naming) -> arrow_types::Field {
         let mapped = matches!(naming, Naming::Physical { mapped: true });
-        let id = self.metadata.get(COLUMN_ID).filter(|_| mapped);
-        arrow_types::Field::new(self.physical_name(mapped), self.kind.to_arrow(naming), true)
-            .with_metadata(id.map(|id| (PARQUET_FIELD_ID_META_KEY.to_string(), id.to_string())).into_iter().collect())
+        let name = self.physical_name(mapped);
+        let mut kind = self.kind.to_arrow(naming);
+        if let Some(ids) = self.metadata.get(NESTED_IDS).filter(|_| mapped) {
+            kind = with_nested_ids(kind, name, ids);
+        }
+        numbered(arrow_types::Field::new(name, kind, true), self.metadata.get(COLUMN_ID).filter(|_| mapped))
     }
 
-    fn from_json(json: &Value) -> Result<Self> {
+    pub(super) fn from_json(json: &Value) -> Result<Self> {
         let Some(name) = json["name"].as_str() else { fail!(Storage, "a field of the schema has no name") };
         Ok(Self {
             name: name.into(),
@@ -286,7 +313,7 @@ impl Field {
         })
     }
 
-    fn to_json(&self) -> Value {
+    pub(super) fn to_json(&self) -> Value {
         json!({"name": self.name, "type": self.kind.to_json(), "nullable": self.nullable, "metadata": self.metadata})
     }
 }

@@ -6,7 +6,7 @@ use super::result::{live_rows, metrics};
 use super::{Identity, JobResult, now};
 use crate::Session;
 use crate::log::conflict::{self, Premises};
-use crate::log::{Commit, CommitStamp, Definition, Log};
+use crate::log::{Commit, CommitStamp, Definition, Log, checksum, properties};
 use dredge_common::storage::decode_path;
 use dredge_common::{Result, fail, partition, settings};
 use dredge_proto::{Action, Add, JobKind, NullableMap, Outcome, Task, Txn};
@@ -54,6 +54,7 @@ impl Committer<'_> {
             shape: self.attempt.base.as_ref().map_or(&self.definition.shape, |base| &base.definition.shape),
             creates_table: plan.read_version.is_none(),
             filter: filter.as_ref(),
+            passes_blind_appends: self.is_write_serializable(),
             files,
             app_ids: app_ids.iter().chain(&plan.reads.txns).map(String::as_str).collect(),
             domains: plan.domains.iter().map(|domain| domain.domain.as_str()).collect(),
@@ -78,10 +79,26 @@ impl Committer<'_> {
             let (result, commit) = self.draft(&stamp, &dropped)?;
             match commit {
                 Some(commit) if !commit.create(&self.log)? => {}
-                commit => return Ok(Committed::Now(result, commit.map(|commit| commit.version))),
+                commit => {
+                    commit.iter().for_each(|commit| self.write_checksum(commit));
+                    return Ok(Committed::Now(result, commit.map(|commit| commit.version)));
+                }
             }
         }
         fail!(Conflict, "other writers took the next version {RACES} times in a row")
+    }
+
+    fn is_write_serializable(&self) -> bool {
+        properties::is_write_serializable(&self.definition.metadata) && self.attempt.plan.metadata.is_none()
+    }
+
+    /// The commit stands, and every reader manages, whether or not this works.
+    fn write_checksum(&self, commit: &Commit) {
+        if self.session.settings.is(&settings::WRITE_CHECKSUM, "true")
+            && let Err(error) = checksum::write(&self.log, self.attempt.base.as_deref(), commit, self.definition)
+        {
+            self.session.warn(format!("version {} is committed, but has no .crc file: {error}", commit.version));
+        }
     }
 
     /// The files that leave unread, and the filter on concurrent appends. Both grow by the partitions
@@ -104,7 +121,7 @@ impl Committer<'_> {
         Ok((dropped, Some(dredge_proto::Filter::Any(filters.collect()))))
     }
 
-    /// An OPTIMIZE gives up only the tasks whose inputs the winner touched.
+    /// An OPTIMIZE gives up only the tasks whose inputs the winner touched. A purge must be complete.
     fn abandon_tasks(&mut self, winner: &Commit) -> Result<()> {
         let plan = &self.attempt.plan;
         let removed: HashSet<String> = winner.removes().map(|remove| decode_path(&remove.path)).collect();
@@ -118,7 +135,9 @@ impl Committer<'_> {
                 lost.push(add.path.as_str());
             }
         }
-        match !lost.is_empty() && self.abandoned.len() == plan.tasks.len() {
+        match !lost.is_empty()
+            && (self.abandoned.len() == plan.tasks.len() || plan.operation.name == crate::optimize::PURGE)
+        {
             true => Err(conflict::lost(winner, "changed or removed files that this job read", &lost)),
             false => Ok(()),
         }
@@ -159,11 +178,13 @@ impl Committer<'_> {
             return Ok((result, None));
         }
         let data_change = plan.operation.kind != JobKind::Optimize;
+        let metadata = crate::write::identity::advanced(self.definition, &plan.inputs, &work.added)?;
+        let level = if self.is_write_serializable() { "WriteSerializable" } else { "Serializable" };
         let mut info = json!({
             "timestamp": now,
             "operation": plan.operation.name,
             "operationParameters": plan.operation.parameters,
-            "isolationLevel": if data_change { "Serializable" } else { "SnapshotIsolation" },
+            "isolationLevel": if data_change { level } else { "SnapshotIsolation" },
             "isBlindAppend": plan.operation.kind == JobKind::Write && plan.reads.filter.is_none() && removed.is_empty(),
             "operationMetrics": metrics(plan, &result, &work, &removed),
             "engineInfo": concat!("dredge/", env!("CARGO_PKG_VERSION")),
@@ -172,6 +193,7 @@ impl Committer<'_> {
         });
         plan.metadata
             .iter()
+            .filter(|_| plan.operation.name.contains("TABLE"))
             .for_each(|metadata| info["operationParameters"]["description"] = json!(metadata.description));
         plan.read_version.into_iter().for_each(|version| info["readVersion"] = version.into());
         self.session
@@ -179,13 +201,21 @@ impl Committer<'_> {
             .get(&settings::USER_METADATA)
             .into_iter()
             .for_each(|text| info["userMetadata"] = text.into());
-        let provider = (!data_change && !self.definition.clustering.is_empty())
-            .then(|| crate::optimize::CLUSTERING_PROVIDER.to_string());
-        let new_files = work.added.into_iter().map(|add| Add { clustering_provider: provider.clone(), ..add });
+        let is_clustered = |add: &Add| {
+            !data_change
+                && !self.definition.clustering.is_empty()
+                && add.tag(dredge_worker::cluster::CUBE_TAG).is_some()
+        };
+        let provider = |add: &Add| is_clustered(add).then(|| crate::optimize::CLUSTERING_PROVIDER.to_string());
+        let new_files = work.added.into_iter().map(|add| Add { clustering_provider: provider(&add), ..add });
         let none = Action::default;
         let actions = std::iter::empty()
             .chain(plan.protocol.clone().map(|protocol| Action { protocol: Some(protocol), ..none() }))
-            .chain(plan.metadata.clone().map(|metadata| Action { meta_data: Some(metadata.into()), ..none() }))
+            .chain(
+                metadata
+                    .or(plan.metadata.clone())
+                    .map(|metadata| Action { meta_data: Some(metadata.into()), ..none() }),
+            )
             .chain(plan.domains.iter().map(|domain| Action { domain_metadata: Some(domain.clone()), ..none() }))
             .chain(txns.into_iter().chain(plan.txns.clone()).map(|txn| Action { txn: Some(txn), ..none() }))
             .chain(removed.iter().map(|add| Action { remove: Some(add.removal(now, data_change).into()), ..none() }))

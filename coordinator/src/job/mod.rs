@@ -113,7 +113,16 @@ pub fn run(
     };
     // As in Spark, the pair makes writes idempotent, and OPTIMIZE writes no data.
     let txn = txn.filter(|_| job.name() != "OPTIMIZE" && !job.is_idempotent());
-    let result = Driver { session, source, job, root, identity, journal: None, txn, started }.run(snapshot);
+    let result = Driver { session, source, job, root, identity, journal: None, txn, started }.run(snapshot.clone());
+    if let (Some(before), Ok(result)) = (&snapshot, &result)
+        && let Some(job) = &crate::optimize::AutoCompact::after(&session.settings, before, result)
+    {
+        let identity = Identity { is_chosen: false, id: generated(), statement, request: String::new() };
+        let mut driver = Driver { session, source, job, root, identity, journal: None, txn: None, started };
+        if let Err(error) = Snapshot::load(root, None).and_then(|snapshot| driver.run(snapshot)) {
+            session.warn(format!("the write is committed, but the auto compaction after it failed: {error}"));
+        }
+    }
     session.resources.control.begin("", 0);
     result
 }

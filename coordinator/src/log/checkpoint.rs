@@ -1,6 +1,7 @@
 //! Checkpoints: classic, multi-part and V2 with sidecars are read; single files are written.
 
 use super::commit::parse_lines;
+use super::typed_stats::TypedStats;
 use super::{Log, Snapshot, properties};
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Field, Schema};
@@ -185,12 +186,20 @@ pub fn write(snapshot: &Snapshot, now: i64) -> Result<()> {
     let schema = Arc::new(schema(is_v2));
     let properties = WriterProperties::builder().set_compression(parquet::basic::Compression::SNAPPY).build();
     let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?;
+    let typed_stats = TypedStats::of(definition)?;
+    let completed = |rows: RecordBatch, actions: &[Action]| match &typed_stats {
+        Some(typed_stats) => typed_stats.added_to(&rows, actions),
+        None => Ok(rows),
+    };
+    let stored = completed(RecordBatch::new_empty(schema.clone()), &[])?.schema();
+    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), stored, options)?;
     let mut decoder = arrow::json::ReaderBuilder::new(schema).with_batch_size(BATCH_ROWS).build_decoder()?;
     let mut rows = 0;
     loop {
-        decoder.serialize(&actions.by_ref().take(BATCH_ROWS).collect::<Vec<_>>())?;
+        let step: Vec<Action> = actions.by_ref().take(BATCH_ROWS).collect();
+        decoder.serialize(&step)?;
         let Some(batch) = decoder.flush()? else { break };
+        let batch = completed(batch, &step)?;
         rows += batch.num_rows();
         writer.write(&batch)?;
     }

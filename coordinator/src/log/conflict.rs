@@ -1,5 +1,5 @@
-//! Whether a job may still commit after another commit got in first. These are Delta's rules for
-//! the Serializable level, sharpened by statistics. Nothing here does I/O.
+//! Whether a job may still commit after another commit got in first. These are Delta's rules,
+//! sharpened by statistics. Nothing here does I/O.
 
 use super::Commit;
 use dredge_common::schema::Shape;
@@ -14,6 +14,8 @@ pub struct Premises<'a> {
     pub creates_table: bool,
     /// Rows whose arrival would change the result.
     pub filter: Option<&'a Filter>,
+    /// The level is WriteSerializable, not Serializable.
+    pub passes_blind_appends: bool,
     /// The decoded paths of the files that must still be in the table.
     pub files: HashSet<String>,
     /// The transaction ids that the job reads or sets.
@@ -66,7 +68,7 @@ pub fn check(premises: &Premises, winner: &Commit) -> Result<()> {
         add.data_change && premises.filter.is_some_and(|filter| stats::may_pass(filter, add, premises.shape))
     };
     let added: Vec<&str> = winner.adds().filter(matters).map(|add| add.path.as_str()).collect();
-    if !added.is_empty() {
+    if !(added.is_empty() || premises.passes_blind_appends && winner.info()["isBlindAppend"] == true) {
         return refuse("added files that may hold rows this job should have seen", &added);
     }
     Ok(())
@@ -87,6 +89,7 @@ mod tests {
             shape: &shape,
             creates_table: false,
             filter: filter.as_ref(),
+            passes_blind_appends: false,
             files,
             app_ids: vec!["app"],
             domains: vec![],

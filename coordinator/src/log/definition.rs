@@ -1,6 +1,7 @@
 //! What a table's protocol and metadata mean for those who read and write it.
 
 use super::{features, properties};
+use crate::write::identity::Identity;
 use dredge_common::schema::Shape;
 use dredge_common::settings::{self, Settings};
 use dredge_common::storage::Location;
@@ -94,11 +95,11 @@ impl Definition {
             stats_columns: self.stats_columns()?,
             random_prefix: if self.shape.is_mapped() || self.is_on("delta.randomizeFilePrefixes") { prefix } else { 0 },
             deletion_vectors: self.supports("deletionVectors") && self.is_on("delta.enableDeletionVectors"),
-            change_feed: self.supports("changeDataFeed") && self.is_on("delta.enableChangeDataFeed"),
+            change_feed: self.supports("changeDataFeed") && properties::has_change_feed(&self.metadata),
         })
     }
 
-    fn stats_columns(&self) -> Result<Vec<ColumnPath>> {
+    pub(super) fn stats_columns(&self) -> Result<Vec<ColumnPath>> {
         let mut leaves = self.shape.leaves();
         if let Some(names) = properties::get(&self.metadata, "delta.dataSkippingStatsColumns") {
             let resolve = |names: Vec<String>| Ok(self.shape.resolve(&names)?.0);
@@ -112,6 +113,9 @@ impl Definition {
             leaves.truncate(count.unwrap_or(32).try_into().unwrap_or(usize::MAX));
         }
         leaves.extend(self.clustering.iter().cloned());
+        // The high-water mark of an identity column is taken from them.
+        let identities = self.shape.columns.iter().filter(|column| Identity::of(&column.field).is_some());
+        leaves.extend(identities.map(|column| vec![column.physical.name().clone()]));
         Ok(leaves)
     }
 }

@@ -103,14 +103,6 @@ pub fn check_writable(table: &Definition) -> Result<()> {
         fail!(Unsupported, "dredge cannot keep the {formats} metadata of delta.universalFormat.enabledFormats current");
     }
     for field in &table.shape.schema.0 {
-        let is_collection = |kind: &Type| matches!(kind, Type::Array { .. } | Type::Map { .. });
-        if table.is_on("delta.enableIcebergCompatV2") && field.kind.contains(&is_collection) {
-            fail!(
-                Unsupported,
-                "dredge cannot write the array or map in column `{}` under the feature icebergCompatV2",
-                field.name
-            );
-        }
         if field.kind != Type::Void
             && field.kind.contains(&|kind| *kind == Type::Void || *kind == Type::Struct(Vec::new()))
         {
@@ -149,6 +141,7 @@ pub fn protocol_for(
         ("timestampNtz", has_type(Type::TimestampNtz)),
         ("variantType", has_type(Type::Variant)),
         ("generatedColumns", has_note("delta.generationExpression")),
+        ("identityColumns", has_note(crate::write::identity::START)),
         ("allowColumnDefaults", has_note("CURRENT_DEFAULT")),
         ("checkConstraints", metadata.configuration.keys().any(|key| key.starts_with(properties::CONSTRAINT_PREFIX))),
         ("columnMapping", is_set("delta.columnMapping.mode", &["name", "id"])),

@@ -27,7 +27,8 @@ const POSITIVE: Takes = Takes::Number(1..=i32::MAX as i64);
 
 const KNOWN: &[(&str, Takes)] = &[
     ("delta.appendOnly", FLAG),
-    ("delta.autoOptimize.autoCompact", Takes::Text),
+    ("delta.autoOptimize", FLAG),
+    ("delta.autoOptimize.autoCompact", FLAG),
     ("delta.autoOptimize.optimizeWrite", FLAG),
     ("delta.checkpoint.writeStatsAsJson", FLAG),
     ("delta.checkpoint.writeStatsAsStruct", FLAG),
@@ -68,6 +69,15 @@ pub fn get<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a str> {
 
 pub fn is_on(metadata: &Metadata, name: &str) -> bool {
     get(metadata, name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+pub fn has_change_feed(metadata: &Metadata) -> bool {
+    is_on(metadata, "delta.enableChangeDataFeed") || is_on(metadata, "delta.enableChangeDataCapture")
+}
+
+/// At this level a blind append counts as coming after the jobs that ran beside it.
+pub fn is_write_serializable(metadata: &Metadata) -> bool {
+    get(metadata, "delta.isolationLevel").is_some_and(|level| level.eq_ignore_ascii_case("WriteSerializable"))
 }
 
 pub fn checkpoint_interval(metadata: &Metadata) -> u64 {

@@ -5,7 +5,7 @@ use super::source::{PRESENT_COLUMN, Source};
 use crate::log::Definition;
 use crate::scan::{FILE_COLUMN, POSITION_COLUMN, Provider};
 use crate::sql::{self, Action, Merge, Planner, When, functions};
-use crate::write::{Given, NewRows};
+use crate::write::{EVOLUTION_HINT, Given, NewRows, evolves, grafted, is_computed, is_default, padded};
 use arrow::datatypes::DataType;
 use datafusion::catalog::TableProvider;
 use datafusion::common::{Column, DFSchema, JoinType, TableReference};
@@ -13,7 +13,7 @@ use datafusion::datasource::provider_as_source;
 use datafusion::functions::core::expr_fn::{get_field, named_struct};
 use datafusion::logical_expr::expr::Case;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
-use dredge_common::schema::{Matching, find};
+use dredge_common::schema::{Field, Matching, find};
 use dredge_common::{Result, fail};
 use dredge_proto::Effect;
 use std::sync::Arc;
@@ -29,7 +29,10 @@ pub struct Clause {
 
 pub struct Clauses<'a> {
     merge: &'a Merge,
+    /// As it will be; the target is read as it is.
     table: &'a Definition,
+    /// Each of its columns before the merge.
+    old: Vec<Expr>,
     /// Absent if no clause makes a row, so that a DELETE works whatever the table's rules are.
     rows: Option<NewRows<'a>>,
     /// Both sides.
@@ -50,11 +53,14 @@ fn with_fields(
     name: &str,
     kind: &DataType,
     values: &[(&[String], Expr)],
-    schema: &DFSchema,
+    (schema, is_loose): (&DFSchema, bool),
 ) -> Result<Expr> {
     match (values, kind) {
         ([], _) => Ok(old),
-        ([([], value)], _) => functions::assign(value.clone(), &value.get_type(schema)?, name, kind, Matching::Name),
+        ([([], value)], _) => {
+            let value = if is_loose { padded(value.clone(), &value.get_type(schema)?, kind)? } else { value.clone() };
+            functions::assign(value.clone(), &value.get_type(schema)?, name, kind, Matching::Name)
+        }
         (_, DataType::Struct(fields)) if values.iter().all(|(path, _)| !path.is_empty()) => {
             let mut parts = Vec::new();
             for field in fields {
@@ -63,7 +69,13 @@ fn with_fields(
                 let inner = get_field(old.clone(), field.name().as_str());
                 parts.extend([
                     lit(field.name()),
-                    with_fields(inner, &format!("{name}.{}", field.name()), field.data_type(), &own, schema)?,
+                    with_fields(
+                        inner,
+                        &format!("{name}.{}", field.name()),
+                        field.data_type(),
+                        &own,
+                        (schema, is_loose),
+                    )?,
                 ]);
             }
             Ok(named_struct(parts))
@@ -81,6 +93,7 @@ impl<'a> Clauses<'a> {
         source: Option<&Source>,
     ) -> Result<Self> {
         planner.learn_spellings(&table.shape.schema);
+        let stored = &target.shape.schema.0;
         let target = DFSchema::try_from_qualified_schema(TableReference::bare(merge.alias.as_str()), &target.schema())?;
         let schema = source.map_or(Ok(target.clone()), |source| source.schema().join(&target))?;
         let condition = |predicate: &sql::Predicate, scope: &DFSchema| {
@@ -93,8 +106,19 @@ impl<'a> Clauses<'a> {
         let on = merge.source.as_ref().map(|(_, on)| condition(on, &schema)).transpose()?;
         let makes_rows = merge.clauses.iter().any(|clause| !matches!(clause.action, Action::Delete));
         let rows = makes_rows.then(|| NewRows::new(planner, table)).transpose()?;
+        let old = |(position, field): (usize, &Field)| {
+            let column = qualified(&merge.alias, &field.name.to_lowercase());
+            match (stored.get(position), &rows) {
+                (None, Some(rows)) => rows.default(position),
+                (Some(stored), Some(rows)) if stored.kind != field.kind => {
+                    rows.assign_loosely(position, column, &schema)
+                }
+                _ => Ok(column),
+            }
+        };
+        let old = table.shape.schema.0.iter().enumerate().map(old).collect::<Result<_>>()?;
         let mut resolved =
-            Self { merge, table, rows, schema: schema.clone(), on, clauses: Vec::new(), givens: Vec::new() };
+            Self { merge, table, old, rows, schema: schema.clone(), on, clauses: Vec::new(), givens: Vec::new() };
         for clause in &merge.clauses {
             let scope = match (clause.when, source) {
                 (When::NotMatched, Some(source)) => source.schema(),
@@ -109,7 +133,7 @@ impl<'a> Clauses<'a> {
     }
 
     fn old(&self, position: usize) -> Expr {
-        qualified(&self.merge.alias, &self.table.shape.schema.0[position].name.to_lowercase())
+        self.old[position].clone()
     }
 
     fn given(
@@ -124,16 +148,22 @@ impl<'a> Clauses<'a> {
             return Ok(None);
         };
         let whole = |position: usize| vec![fields[position].name.clone()];
+        let is_loose = source.is_some() && evolves(planner, self.merge.evolves);
+        // A computed column that is set to DEFAULT is left to the table.
+        let planned = |path: Vec<String>, value: &sql::Expr| {
+            let value = match find(fields, &path[0]).filter(|_| path.len() == 1 && is_default(value)) {
+                Some(position) if is_computed(&fields[position]) => return None,
+                Some(position) => rows.default(position),
+                None => planner.expr(value, scope),
+            };
+            Some(value.map(|value| (path, value)))
+        };
         let mut values: Vec<(Vec<String>, Expr)> = Vec::new();
         match (&clause.action, source) {
             (Action::Set(assignments), _) => {
-                for (path, value) in assignments {
-                    // The alias may come first, unless a struct column of that name has such a field.
-                    let is_qualified = path.len() > 1
-                        && path[0].to_lowercase() == self.merge.alias
-                        && (self.table.shape.resolve(&path[1..]).is_ok() || self.table.shape.resolve(path).is_err());
-                    values.push((path[usize::from(is_qualified)..].to_vec(), planner.expr(value, scope)?));
-                }
+                let path = |path| self.merge.unqualified(self.table, path).to_vec();
+                values =
+                    assignments.iter().filter_map(|(name, value)| planned(path(name), value)).collect::<Result<_>>()?
             }
             (Action::SetInOrder(given), _) if given.len() != fields.len() => {
                 fail!(Request, "INSERT gives {} values for the columns {}", given.len(), self.table.shape.schema)
@@ -142,7 +172,7 @@ impl<'a> Clauses<'a> {
                 values = given
                     .iter()
                     .enumerate()
-                    .map(|(position, value)| Ok((whole(position), planner.expr(value, scope)?)))
+                    .filter_map(|(position, value)| planned(whole(position), value))
                     .collect::<Result<_>>()?
             }
             (Action::SetAll, Some(source)) => {
@@ -150,20 +180,15 @@ impl<'a> Clauses<'a> {
                     let name = field.name.to_lowercase();
                     if source.schema().has_column_with_unqualified_name(&name) {
                         values.push((whole(position), qualified(&source.alias, &name)));
-                    } else if !rows.fills(position) {
-                        let known = source
-                            .schema()
-                            .fields()
-                            .iter()
-                            .map(|field| field.name().as_str())
-                            .filter(|name| !name.starts_with("__dredge"))
-                            .collect::<Vec<_>>();
-                        let hint = dredge_common::settings::suggestion(&name, known.iter().copied());
+                    } else if !is_loose && !rows.fills(position) {
+                        let given = self.merge.source_schema(planner, source)?;
+                        let hint =
+                            dredge_common::settings::suggestion(&name, given.0.iter().map(|field| field.name.as_str()));
                         fail!(
                             Request,
-                            "* needs every column of the table, but the source has no `{}`.{hint} The source has: {}",
+                            "* needs every column of the table, but the source has no `{}`.{hint}\n  table:  {}\n  source: {given}\n{EVOLUTION_HINT}",
                             field.name,
-                            known.join(", ")
+                            self.table.shape.schema
                         );
                     }
                 }
@@ -171,7 +196,13 @@ impl<'a> Clauses<'a> {
             _ => {}
         }
         for (path, _) in &values {
-            self.table.shape.resolve(path)?;
+            if let Err(error) = self.table.shape.resolve(path) {
+                let has_it =
+                    |source: &Source| source.schema().has_column_with_unqualified_name(&path[0].to_lowercase());
+                let Some(source) = source.filter(|source| !is_loose && has_it(source)) else { return Err(error) };
+                let (table, given) = (&self.table.shape.schema, self.merge.source_schema(planner, source)?);
+                fail!(Request, "{error}\n  table:  {table}\n  source: {given}\n{EVOLUTION_HINT}");
+            }
             if is_insert && path.len() > 1 {
                 fail!(Request, "INSERT takes whole columns, not the field `{}`", path.join("."));
             }
@@ -189,10 +220,20 @@ impl<'a> Clauses<'a> {
                     &fields[position].name,
                     rows.data_type(position),
                     own,
-                    &self.schema,
+                    (&self.schema, is_loose),
                 )?,
             };
-            rows.assign(position, value, &self.schema, Matching::Name).map(Some)
+            if !is_loose {
+                return rows.assign(position, value, &self.schema, Matching::Name).map(Some);
+            }
+            let (given, new) = (value.get_type(&self.schema)?, rows.assign_loosely(position, value, &self.schema)?);
+            // UPDATE SET * leaves the fields that the source lacks as they are.
+            match clause.action {
+                Action::SetAll if !is_insert => {
+                    grafted(new, self.old(position), &given, rows.data_type(position)).map(Some)
+                }
+                _ => Ok(Some(new)),
+            }
         };
         Ok(Some(Given { values: (0..fields.len()).map(value).collect::<Result<_>>()?, is_insert }))
     }

@@ -10,6 +10,7 @@
 
 mod clauses;
 mod collect;
+mod evolve;
 mod prune;
 mod source;
 mod upsert;
@@ -96,7 +97,12 @@ impl Job for Merge {
         let mut target = Provider::of_table(planner, &snapshot).with_addresses();
         let mut source =
             self.source.as_ref().map(|(relation, _)| Source::plan(planner, relation, &self.alias)).transpose()?;
-        let clauses = Clauses::resolve(planner, self, table, &target, source.as_ref())?;
+        let evolved = self.evolved(planner, planning.root, table, source.as_ref())?;
+        if let Some(evolved) = &evolved {
+            evolved.record(table, &mut plan);
+            plan.output = evolved.output(&planning.session.settings, planning.stem)?;
+        }
+        let clauses = Clauses::resolve(planner, self, evolved.as_ref().unwrap_or(table), &target, source.as_ref())?;
         let started = std::time::Instant::now();
         source.as_mut().map(|source| source.read(planner)).transpose()?;
         plan.counts.source_ms = started.elapsed().as_millis() as u64;

@@ -1,7 +1,11 @@
 //! OPTIMIZE: in each partition, either packs small files into bins or clusters files into cubes.
 
+mod auto;
 mod bins;
 mod cubes;
+mod purge;
+
+pub use auto::{AutoCompact, optimizes_writes};
 
 use crate::job::{Job, Planning};
 use crate::log::Definition;
@@ -9,7 +13,7 @@ use crate::scan::{Provider, Selection, coverage};
 use crate::sql::Optimize;
 use datafusion::catalog::TableProvider;
 use datafusion::common::DFSchema;
-use dredge_common::schema::{Role, Type};
+use dredge_common::schema::{Role, Shape, Type};
 use dredge_common::{Result, fail, partition};
 use dredge_proto::{Add, ColumnPath, Counts, JobKind, NullableMap, Operation, Plan, Task};
 use dredge_worker::write::Target;
@@ -20,6 +24,9 @@ use std::sync::Arc;
 
 /// Marks the files that dredge has clustered in a table with `CLUSTER BY`.
 pub const CLUSTERING_PROVIDER: &str = "dredge";
+
+/// The operation of REORG TABLE … APPLY (PURGE).
+pub const PURGE: &str = "REORG";
 
 /// The most input that one clustering task takes. Its output is held in memory, and on a remote
 /// store its input too.
@@ -32,6 +39,17 @@ fn expected_bytes(add: &Add, shrinkage: f64) -> u64 {
     let live =
         add.stored_rows().filter(|rows| *rows > 0).map_or(1.0, |rows| 1.0 - add.deleted_rows() as f64 / rows as f64);
     (add.size as f64 * live * shrinkage) as u64
+}
+
+fn by_partition(files: Vec<Arc<Add>>, shape: &Shape) -> Result<BTreeMap<NullableMap, Vec<Arc<Add>>>> {
+    let mut spelled: BTreeMap<NullableMap, Vec<Arc<Add>>> = BTreeMap::new();
+    files.into_iter().for_each(|add| spelled.entry(add.partition_values.clone()).or_default().push(add));
+    // Writers differ in how they spell one value.
+    let mut partitions: BTreeMap<NullableMap, Vec<Arc<Add>>> = BTreeMap::new();
+    for (values, files) in spelled {
+        partitions.entry(partition::normalised(&values, shape)?).or_default().extend(files);
+    }
+    Ok(partitions)
 }
 
 impl Optimize {
@@ -87,20 +105,41 @@ impl Optimize {
                 let columns = &snapshot.definition.metadata.partition_columns;
                 fail!(
                     Request,
-                    "OPTIMIZE … WHERE may use only partition columns, and the table has [{}]",
+                    "{} … WHERE may use only partition columns, and the table has [{}]",
+                    if self.is_purge { PURGE } else { "OPTIMIZE" },
                     columns.join(", ")
                 );
             }
             files = selection.files;
         }
-        let mut spelled: BTreeMap<NullableMap, Vec<Arc<Add>>> = BTreeMap::new();
-        files.into_iter().for_each(|add| spelled.entry(add.partition_values.clone()).or_default().push(add));
-        // Writers differ in how they spell one value.
-        let mut partitions: BTreeMap<NullableMap, Vec<Arc<Add>>> = BTreeMap::new();
-        for (values, files) in spelled {
-            partitions.entry(partition::normalised(&values, shape)?).or_default().extend(files);
+        Ok(by_partition(files, shape)?.into_values().collect())
+    }
+
+    fn predicate_text(&self) -> String {
+        json!(self.predicate.iter().map(|predicate| &predicate.text).collect::<Vec<_>>()).to_string()
+    }
+
+    fn purge(&self, planning: &Planning) -> Result<Plan> {
+        let snapshot = planning.table()?;
+        let output = snapshot.definition.output(&planning.session.settings, planning.stem)?;
+        let table = dredge_worker::read::Table::new(&planning.session.resources, &output.layout)?;
+        let mut tasks = Vec::new();
+        for files in self.partitions(planning)? {
+            tasks.extend(purge::tasks(&table, &files, output.target_size)?);
         }
-        Ok(partitions.into_values().collect())
+        let read: Vec<Arc<Add>> = tasks.iter().flat_map(Task::replaces).cloned().collect();
+        let parameters = [("predicate", self.predicate_text()), ("applyPurge", "true".into())];
+        Ok(Plan {
+            operation: Operation::new(JobKind::Optimize, PURGE, parameters),
+            counts: Counts {
+                target: coverage(&read, &snapshot.files),
+                bytes_read: table.take_bytes_read(),
+                ..Counts::default()
+            },
+            output,
+            tasks,
+            ..Plan::default()
+        })
     }
 }
 
@@ -110,6 +149,9 @@ impl Job for Optimize {
     }
 
     fn plan(&self, planning: &mut Planning) -> Result<Plan> {
+        if self.is_purge {
+            return self.purge(planning);
+        }
         let (snapshot, resources) = (planning.table()?, &planning.session.resources);
         let table = &snapshot.definition;
         let mut output = table.output(&planning.session.settings, planning.stem)?;
@@ -120,9 +162,10 @@ impl Job for Optimize {
         let is_recoded =
             |add: &Add| !keys.is_empty() || !compact::is_good_size(add.stored_rows().unwrap_or(0), add.size);
         for files in &mut partitions {
-            // The protocol leaves the files of another clustering implementation to it.
+            // The protocol leaves the files of another clustering implementation to it, by default.
             files.retain(|add| {
-                add.clustering_provider.as_deref().is_none_or(|provider| provider == CLUSTERING_PROVIDER)
+                self.is_full
+                    || add.clustering_provider.as_deref().is_none_or(|provider| provider == CLUSTERING_PROVIDER)
             });
             *files = if keys.is_empty() {
                 bins::candidates(files, size)
@@ -148,10 +191,7 @@ impl Job for Optimize {
                 .to_string()
         };
         let parameters = [
-            (
-                "predicate",
-                json!(self.predicate.iter().map(|predicate| &predicate.text).collect::<Vec<_>>()).to_string(),
-            ),
+            ("predicate", self.predicate_text()),
             ("zOrderBy", names(table.clustering.is_empty())),
             ("clusterBy", names(!table.clustering.is_empty())),
             ("auto", "false".into()),

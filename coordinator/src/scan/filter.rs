@@ -1,5 +1,6 @@
 //! From a predicate to what statistics can say about it.
 
+use super::generated::with_partitions;
 use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator};
@@ -134,10 +135,16 @@ impl Translator<'_> {
         }
         let nulls = (with_nulls && arrays.iter().any(|array| array.logical_null_count() > 0))
             .then(|| Filter::Null(path.clone()));
-        Filter::Any([Filter::Within(path, Filter::ranges_around(values))].into_iter().chain(nulls).collect())
+        let ranges = [Filter::Within(path, Filter::ranges_around(values))];
+        with_partitions(Filter::Any(ranges.into_iter().chain(nulls).collect()), self.shape)
     }
 
     pub fn truths(&self, predicate: &Expr) -> Truths {
+        let truths = self.own_truths(predicate);
+        Truths { is_true: with_partitions(truths.is_true, self.shape), ..truths }
+    }
+
+    fn own_truths(&self, predicate: &Expr) -> Truths {
         self.try_truths(predicate).unwrap_or(Truths::UNKNOWN)
     }
 
@@ -149,11 +156,11 @@ impl Translator<'_> {
                 is_false: only(*truth == Some(false)),
                 is_null: only(truth.is_none()),
             },
-            Expr::Alias(alias) => self.truths(&alias.expr),
-            Expr::Not(inner) => self.truths(inner).not(),
-            Expr::IsTrue(inner) => self.truths(inner).two_valued(),
-            Expr::IsNotTrue(inner) => self.truths(inner).two_valued().not(),
-            Expr::IsNotNull(inner) => self.truths(&Expr::IsNull(inner.clone())).not(),
+            Expr::Alias(alias) => self.own_truths(&alias.expr),
+            Expr::Not(inner) => self.own_truths(inner).not(),
+            Expr::IsTrue(inner) => self.own_truths(inner).two_valued(),
+            Expr::IsNotTrue(inner) => self.own_truths(inner).two_valued().not(),
+            Expr::IsNotNull(inner) => self.own_truths(&Expr::IsNull(inner.clone())).not(),
             Expr::IsNull(inner) => {
                 let (path, _) = self.column(inner)?;
                 Truths {
@@ -179,8 +186,8 @@ impl Translator<'_> {
                 }
             }
             Expr::BinaryExpr(binary) => match binary.op {
-                Operator::And => Truths::all([self.truths(&binary.left), self.truths(&binary.right)]),
-                Operator::Or => Truths::any([self.truths(&binary.left), self.truths(&binary.right)]),
+                Operator::And => Truths::all([self.own_truths(&binary.left), self.own_truths(&binary.right)]),
+                Operator::Or => Truths::any([self.own_truths(&binary.left), self.own_truths(&binary.right)]),
                 op => self
                     .comparison(&binary.left, op, &binary.right)
                     .or_else(|| self.comparison(&binary.right, op.swap()?, &binary.left))?,

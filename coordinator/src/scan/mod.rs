@@ -1,11 +1,14 @@
 //! Deciding what to read: which files a predicate leaves, and how they are shared out.
 
+mod feed;
 mod filter;
+mod generated;
 mod plain;
 mod provider;
 mod range;
 mod selection;
 
+pub use feed::Feed;
 pub use filter::{Translator, partition_filter};
 pub use plain::PlainFiles;
 pub use provider::{FILE_COLUMN, POSITION_COLUMN, Provider};

@@ -56,16 +56,7 @@ impl Reader<'_> {
                     .metadata
                     .insert(crate::write::DEFAULT.into(), self.source.text(start..self.parser.index()).into());
             } else if self.takes("GENERATED") {
-                if !self.takes("ALWAYS AS") || self.sees("IDENTITY") {
-                    dredge_common::fail!(
-                        Unsupported,
-                        "dredge cannot create the identity column `{}` (feature identityColumns)",
-                        field.name
-                    );
-                }
-                self.expect_token(Token::LParen)?;
-                field.metadata.insert(crate::write::GENERATED.into(), self.predicate()?.text.into());
-                self.expect_token(Token::RParen)?;
+                self.generated(&mut field)?;
             } else {
                 return Ok(field);
             }

@@ -253,7 +253,8 @@ impl ContextProvider for Planner<'_> {
     fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> PlanResult<Arc<dyn TableSource>> {
         match name {
             "range" => Ok(self.range(arguments)?),
-            _ => fail!(Request, "there is no table function `{name}`; there is only range"),
+            "table_changes" | "table_changes_by_path" => Ok(self.changes(arguments, name != "table_changes")?),
+            _ => fail!(Request, "there is no table function `{name}`; there are range and table_changes"),
         }
     }
 

@@ -201,6 +201,15 @@ impl Planner<'_> {
         Ok(self.source_of(provider))
     }
 
+    pub(super) fn changes(&self, arguments: Vec<Expr>, is_by_path: bool) -> Result<Arc<dyn TableSource>> {
+        let feed = scan::Feed::new(self, arguments, is_by_path)?;
+        let latest = self.pinned(&feed.root)?;
+        let known = self.session.memo.borrow().files.get(&feed.key(&latest)).cloned();
+        let provider = known.map_or_else(|| feed.provider(self, &latest), Ok)?;
+        self.session.memo.borrow_mut().files.insert(feed.key(&latest), provider.clone());
+        scan::Feed::relation(self.source_of(provider))
+    }
+
     /// `range(end)` or `range(start, end[, step[, partitions]])`, whose one column is `id`.
     pub(super) fn range(&self, arguments: Vec<Expr>) -> Result<Arc<dyn TableSource>> {
         let number = |argument| match self.constant(argument, &DataType::Int64)? {

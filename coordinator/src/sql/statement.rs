@@ -67,6 +67,8 @@ pub struct Create {
 pub enum InsertMode {
     Append,
     Overwrite,
+    /// The table takes the query's columns too.
+    OverwriteSchema,
     ReplaceWhere(Box<Predicate>),
 }
 
@@ -84,6 +86,8 @@ pub struct Insert {
     pub partition: Vec<(String, Option<Expr>)>,
     pub columns: InsertColumns,
     pub query: Box<Query>,
+    /// `WITH SCHEMA EVOLUTION`.
+    pub evolves: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -118,6 +122,8 @@ pub struct Merge {
     pub alias: String,
     pub source: Option<(TableFactor, Predicate)>,
     pub clauses: Vec<Clause>,
+    /// `WITH SCHEMA EVOLUTION`.
+    pub evolves: bool,
 }
 
 pub struct Optimize {
@@ -126,6 +132,8 @@ pub struct Optimize {
     pub zorder_by: Vec<Vec<String>>,
     /// Clusters even the files that are clustered already.
     pub is_full: bool,
+    /// `REORG TABLE … APPLY (PURGE)`.
+    pub is_purge: bool,
 }
 
 impl TableName {

@@ -1,45 +1,18 @@
 //! CREATE TABLE and REPLACE TABLE, with or without a query.
 
-use super::{NewRows, add_query_tasks};
+use super::{NewRows, add_query_tasks, identity};
 use crate::job::{Job, Planning, now};
-use crate::log::{CLUSTERING_DOMAIN, Definition, Snapshot, features, properties};
+use crate::log::{CLUSTERING_DOMAIN, Definition, Snapshot, check_feed_columns, features, properties};
 use crate::sql::{Create, IfExists, Planner};
 use datafusion::common::Column;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::ExecutionPlan;
-use dredge_common::schema::{Field, Matching, Schema, Type, find};
+use dredge_common::schema::{Matching, Schema, Type, find};
 use dredge_common::storage::Location;
 use dredge_common::{Error, Kind, Result, fail};
 use dredge_proto::{DomainMetadata, JobKind, Metadata, Operation, Plan};
 use serde_json::json;
 use std::sync::Arc;
-
-/// Parquet readers stumble over these in a name, unless columns are mapped.
-const NEEDS_MAPPING: &str = " ,;{}()\n\t=";
-
-fn check_names(schema: &Schema, is_mapped: bool) -> Result<()> {
-    let structs = |kind: &Type| {
-        let repeats = |fields: &[Field]| {
-            fields.iter().enumerate().any(|(position, field)| find(fields, &field.name) != Some(position))
-        };
-        matches!(kind, Type::Struct(fields) if repeats(fields))
-    };
-    for (position, field) in schema.0.iter().enumerate() {
-        if find(&schema.0, &field.name) != Some(position) || field.kind.contains(&structs) {
-            fail!(Request, "the column `{}` repeats a name; names must differ, whatever their letter case", field.name);
-        }
-    }
-    if let Some(field) =
-        schema.all_fields().into_iter().find(|field| !is_mapped && field.name.contains(|c| NEEDS_MAPPING.contains(c)))
-    {
-        fail!(
-            Request,
-            "the column name `{}` has one of {NEEDS_MAPPING:?}; rename it with AS, or set TBLPROPERTIES ('delta.columnMapping.mode' = 'name')",
-            field.name
-        );
-    }
-    Ok(())
-}
 
 /// A VACUUM would delete any file below the new table that is not in its log.
 fn check_vacant(root: &Location) -> Result<()> {
@@ -120,7 +93,8 @@ impl Create {
         }
         let is_mapped = properties::get(&metadata, "delta.columnMapping.mode")
             .is_some_and(|mode| !mode.eq_ignore_ascii_case("none"));
-        check_names(schema, is_mapped)?;
+        schema.check_names(is_mapped)?;
+        identity::check_declared(schema, &metadata.partition_columns)?;
         if is_mapped {
             let mut last_id = inherited(properties::MAX_COLUMN_ID).and_then(|id| id.parse().ok()).unwrap_or(0);
             schema.0.iter_mut().for_each(|field| field.assign_ids(&mut last_id));
@@ -136,12 +110,7 @@ impl Create {
                     .insert(name.into(), inherited(name).or(Some(format!("{prefix}-{}", uuid::Uuid::new_v4()))));
             }
         }
-        let reserved = ["_change_type", "_commit_version", "_commit_timestamp"]
-            .into_iter()
-            .find(|name| find(&schema.0, name).is_some());
-        if let Some(name) = reserved.filter(|_| properties::is_on(&metadata, "delta.enableChangeDataFeed")) {
-            fail!(Request, "a table with a change data feed cannot have a column named `{name}`");
-        }
+        check_feed_columns(&metadata, schema)?;
         Ok(Metadata { schema_string: schema.to_json(), ..metadata })
     }
 

@@ -1,12 +1,18 @@
 //! Jobs that write the rows of a query: INSERT in all its modes, and CREATE TABLE.
 
 mod create;
+mod defaults;
+pub mod identity;
 mod insert;
 mod rules;
+mod structs;
 
+pub use defaults::{is_computed, is_default};
 pub use rules::{BOUNDED_TEXT, DEFAULT, GENERATED, Given, NewRows};
+pub use structs::{grafted, padded, struct_functions};
 
 use crate::job::Planning;
+use crate::sql::Planner;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
@@ -21,6 +27,15 @@ const SMALLEST_TASK: u64 = 8 << 20;
 const LARGEST_TASK: u64 = 4;
 /// What a row of `range` counts as, in bytes of input.
 const RANGE_ROW_BYTES: u64 = 8;
+
+/// Ends the message for rows that do not fit a table's schema.
+pub const EVOLUTION_HINT: &str = "To let the schema change, write WITH SCHEMA EVOLUTION after INSERT or MERGE, or SET \
+    spark.databricks.delta.schema.autoMerge.enabled = true";
+
+/// Whether a statement may change its table's schema.
+pub fn evolves(planner: &Planner, is_asked: bool) -> bool {
+    is_asked || planner.session.settings.is(&settings::AUTO_MERGE, "true")
+}
 
 /// Whether the result is the union of the results for any parts of the query's one input.
 fn is_splittable(plan: &LogicalPlan) -> bool {
@@ -43,8 +58,18 @@ pub fn add_query_tasks(planning: &Planning, rows: &LogicalPlan, plan: &mut Plan)
     plan.counts.query = DredgeExec::coverage(&planning.planner.engine.physical(rows)?);
     let bytes = plan.counts.query.bytes.saturating_add(planning.planner.range_rows().saturating_mul(RANGE_ROW_BYTES));
     let usual = (bytes / TASKS).min(plan.output.target_size.saturating_mul(LARGEST_TASK)).max(SMALLEST_TASK);
-    let task_bytes =
-        planning.session.settings.number(&settings::TASK_SIZE).or(planning.wants_small_tasks.then_some(usual));
+    let settings = &planning.session.settings;
+    // Every task writes files of its own in each partition, so an optimized write takes fewer tasks.
+    let usual = match planning
+        .snapshot
+        .as_ref()
+        .is_some_and(|old| crate::optimize::optimizes_writes(settings, &old.definition))
+    {
+        true if plan.output.layout.partition_columns.is_empty() => plan.output.target_size.saturating_mul(LARGEST_TASK),
+        true => u64::MAX,
+        false => usual,
+    };
+    let task_bytes = settings.number(&settings::TASK_SIZE).or(planning.wants_small_tasks.then_some(usual));
     let count =
         task_bytes.filter(|_| is_splittable(rows)).map_or(1, |size| bytes.div_ceil(size).clamp(1, 100_000)) as usize;
     // Once a commit has change files, readers of the feed look at nothing else in it.

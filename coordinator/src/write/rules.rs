@@ -1,16 +1,19 @@
 //! From the values that a statement gives to the rows that a table accepts: defaults, generated
-//! columns, text lengths, invariants and CHECK constraints. (The writer itself enforces NOT NULL.)
+//! and identity columns, text lengths, invariants and CHECK constraints. (The writer itself enforces NOT NULL.)
 
+use super::identity::Identity;
+use super::{EVOLUTION_HINT, is_computed, structs};
 use crate::log::{Definition, properties};
 use crate::sql::{Planner, functions};
 use arrow::datatypes::{DataType, Field as ArrowField, Schema};
 use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::functions::expr_fn::{character_length, rpad, rtrim};
+use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::expr::Case;
 use datafusion::logical_expr::{
     Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, binary_expr, lit, when,
 };
-use dredge_common::schema::{Field, Matching};
+use dredge_common::schema::{Field, Matching, Type};
 use dredge_common::{Error, Kind, Result, fail};
 use std::collections::HashSet;
 
@@ -19,10 +22,11 @@ pub const GENERATED: &str = "delta.generationExpression";
 pub const DEFAULT: &str = "CURRENT_DEFAULT";
 pub const BOUNDED_TEXT: &str = "__CHAR_VARCHAR_TYPE_STRING";
 const INVARIANT: &str = "delta.invariants";
-const IDENTITY: &str = "delta.identity.start";
 
 /// Holds, for each row, the index of the [`Given`] that applies.
 const CASE_COLUMN: &str = "__dredge_case";
+/// Numbers the rows, if an identity column needs it.
+const ROW_COLUMN: &str = "__dredge_row";
 
 /// The values that one clause gives, by column.
 pub struct Given {
@@ -128,7 +132,12 @@ impl<'a> NewRows<'a> {
     /// A value over `input`, cast for a column.
     pub fn assign(&self, position: usize, value: Expr, input: &DFSchema, matching: Matching) -> Result<Expr> {
         let (field, have) = (&self.fields[position], value.get_type(input)?);
-        let value = functions::assign(value, &have, &field.name, self.data_type(position), matching)?;
+        let has_structs = |kind: &Type| kind.contains(&|kind| matches!(kind, Type::Struct(_)));
+        let may_evolve = || has_structs(&field.kind) && Type::from_arrow(&have).is_ok_and(|have| has_structs(&have));
+        let hinted = |error: Error| {
+            if may_evolve() { Error::new(error.kind, format!("{error}\n{EVOLUTION_HINT}")) } else { error }
+        };
+        let value = functions::assign(value, &have, &field.name, self.data_type(position), matching).map_err(hinted)?;
         let Some((kind, limit)) = length_limit(field) else { return Ok(value) };
         // Spaces beyond the limit are cut off, and a CHAR is padded up to it.
         let trimmed = rtrim(vec![value.clone()]);
@@ -139,9 +148,15 @@ impl<'a> NewRows<'a> {
         Ok(when(is_adjusted, padded).otherwise(value)?)
     }
 
+    /// The same by name, with nulls for the fields that the value's structs lack.
+    pub fn assign_loosely(&self, position: usize, value: Expr, input: &DFSchema) -> Result<Expr> {
+        let have = value.get_type(input)?;
+        self.assign(position, structs::padded(value, &have, self.data_type(position))?, input, Matching::Name)
+    }
+
     /// Whether a statement may leave a column out.
     pub fn fills(&self, position: usize) -> bool {
-        [GENERATED, DEFAULT, IDENTITY].iter().any(|key| self.fields[position].metadata.contains_key(*key))
+        is_computed(&self.fields[position]) || self.fields[position].metadata.contains_key(DEFAULT)
     }
 
     pub fn is_generated(&self, position: usize) -> bool {
@@ -158,24 +173,26 @@ impl<'a> NewRows<'a> {
         }
     }
 
-    fn check_identities(&self, given: &Given) -> Result<()> {
-        for (field, value) in
-            self.fields.iter().zip(&given.values).filter(|(field, _)| field.metadata.contains_key(IDENTITY))
-        {
-            let takes_values = field.metadata.get("delta.identity.allowExplicitInsert") == Some(&true.into());
-            match value {
-                None if given.is_insert => fail!(
-                    Unsupported,
-                    "dredge cannot generate values for the identity column `{}` (feature identityColumns)",
-                    field.name
-                ),
-                Some(_) if !(given.is_insert && takes_values) => {
-                    fail!(Request, "the identity column `{}` cannot be set", field.name)
+    /// Whether it leaves the value of an identity column to the table.
+    fn needs_identities(&self, given: &Given) -> Result<bool> {
+        let mut is_needed = false;
+        for (field, value) in self.fields.iter().zip(&given.values) {
+            match (Identity::of(field), value) {
+                (Some(_), None) => is_needed |= given.is_insert,
+                (Some(_), Some(_)) if !given.is_insert => {
+                    fail!(Request, "the identity column `{}` cannot be updated", field.name)
+                }
+                (Some(identity), Some(_)) if !identity.takes_values => {
+                    fail!(
+                        Request,
+                        "the identity column `{}` is GENERATED ALWAYS, and cannot be set; leave it out",
+                        field.name
+                    )
                 }
                 _ => {}
             }
         }
-        Ok(())
+        Ok(is_needed)
     }
 
     /// Projects `input` to the columns in `carried`, then the table's.
@@ -193,7 +210,11 @@ impl<'a> NewRows<'a> {
     ) -> Result<LogicalPlan> {
         let cases =
             || givens.iter().enumerate().filter_map(|(index, given)| Some((lit(index as u32), given.as_ref()?)));
-        cases().try_for_each(|(_, given)| self.check_identities(given))?;
+        let needs = cases().map(|(_, given)| self.needs_identities(given)).collect::<Result<Vec<_>>>()?;
+        let input = match needs.contains(&true) {
+            true => LogicalPlanBuilder::from(input).window([row_number().alias(ROW_COLUMN)])?.build()?,
+            false => input,
+        };
         let read_by_rules: HashSet<&str> =
             self.rules.iter().flat_map(|rule| rule.holds.column_refs()).map(|column| column.name.as_str()).collect();
         let names: Vec<&str> = self.schema.fields().iter().map(|field| field.name().as_str()).collect();
@@ -203,7 +224,10 @@ impl<'a> NewRows<'a> {
             for (index, given) in cases() {
                 let value = match &given.values[position] {
                     Some(value) => value.clone(),
-                    None if given.is_insert => self.default(position)?,
+                    None if given.is_insert => match Identity::of(&self.fields[position]) {
+                        Some(identity) => identity.value(self.planner, &self.fields[position], column(ROW_COLUMN)),
+                        None => self.default(position)?,
+                    },
                     None if read_by_rules.contains(name) => old(position),
                     None => continue,
                 };

@@ -27,6 +27,9 @@ pub const AS_TEXT: &str = "dredge_as_text";
 
 pub fn register(state: &mut SessionState) -> Result<()> {
     datafusion_spark::register_all(state)?;
+    for function in crate::write::struct_functions() {
+        state.register_udf(Arc::new(function))?;
+    }
     for function in
         arithmetic::all().into_iter().chain(cast::all()).chain(small::all()).chain([fingerprint::function()])
     {

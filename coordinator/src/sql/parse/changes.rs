@@ -1,19 +1,33 @@
-//! INSERT, MERGE, UPDATE and DELETE.
+//! INSERT, MERGE, UPDATE, DELETE and REORG.
 
 use super::Reader;
-use crate::sql::{Action, Clause, Insert, InsertColumns, InsertMode, Merge, TableName, When};
+use crate::sql::{Action, Clause, Insert, InsertColumns, InsertMode, Merge, Optimize, TableName, When};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 use dredge_common::Result;
 
 impl Reader<'_> {
     pub(super) fn insert(&mut self) -> Result<Insert> {
+        let mut evolves = self.takes("WITH SCHEMA EVOLUTION");
         let is_overwrite = self.takes("OVERWRITE");
         if !is_overwrite {
             self.expect("INTO")?;
         }
         self.takes("TABLE");
         let table = self.table()?;
+        let mut replaces_schema = false;
+        if self.sees("WITH") && self.parser.peek_nth_token_ref(1).token == Token::LParen {
+            let wrong = self
+                .error_here("the options are mergeSchema and, with OVERWRITE, overwriteSchema; each is true or false");
+            self.expect("WITH")?;
+            for (name, value) in self.list(Self::property)? {
+                match (name.to_lowercase().as_str(), value.to_lowercase().parse::<bool>()) {
+                    ("mergeschema", Ok(is_on)) => evolves |= is_on,
+                    ("overwriteschema", Ok(is_on)) if is_overwrite => replaces_schema = is_on,
+                    _ => return Err(wrong),
+                }
+            }
+        }
         let value = |reader: &mut Self| {
             let name = reader.name()?;
             Ok((name, reader.parser.consume_token(&Token::Eq).then(|| reader.read(Parser::parse_expr)).transpose()?))
@@ -27,12 +41,22 @@ impl Reader<'_> {
             InsertColumns::All
         };
         let mode = match is_overwrite {
+            true if replaces_schema => InsertMode::OverwriteSchema,
             true => InsertMode::Overwrite,
             false => self
                 .predicate_after("REPLACE WHERE")?
                 .map_or(InsertMode::Append, |predicate| InsertMode::ReplaceWhere(predicate.into())),
         };
-        Ok(Insert { table, mode, partition, columns, query: self.query()? })
+        Ok(Insert { table, mode, partition, columns, query: self.query()?, evolves })
+    }
+
+    pub(super) fn reorg(&mut self) -> Result<Optimize> {
+        let (table, predicate) = (self.table()?, self.predicate_after("WHERE")?);
+        self.expect("APPLY")?;
+        self.expect_token(Token::LParen)?;
+        self.expect("PURGE")?;
+        self.expect_token(Token::RParen)?;
+        Ok(Optimize { table, predicate, zorder_by: Vec::new(), is_full: false, is_purge: true })
     }
 
     /// A table and its alias, before the word `next`.
@@ -55,7 +79,7 @@ impl Reader<'_> {
 
     fn sourceless(&mut self, (table, alias): (TableName, String), action: Action) -> Result<Merge> {
         let clause = Clause { when: When::NotMatchedBySource, condition: self.predicate_after("WHERE")?, action };
-        Ok(Merge { table, alias, source: None, clauses: vec![clause] })
+        Ok(Merge { table, alias, source: None, clauses: vec![clause], evolves: false })
     }
 
     pub(super) fn update(&mut self) -> Result<Merge> {
@@ -69,9 +93,7 @@ impl Reader<'_> {
     }
 
     pub(super) fn merge(&mut self) -> Result<Merge> {
-        if self.sees("WITH SCHEMA EVOLUTION") {
-            return Err(self.error_here("schema evolution is not supported"));
-        }
+        let evolves = self.takes("WITH SCHEMA EVOLUTION");
         self.expect("INTO")?;
         let (table, alias) = self.aliased("USING")?;
         self.expect("USING")?;
@@ -88,7 +110,7 @@ impl Reader<'_> {
             }
             clauses.push(clause);
         }
-        Ok(Merge { table, alias, source, clauses })
+        Ok(Merge { table, alias, source, clauses, evolves })
     }
 
     fn clause(&mut self) -> Result<Clause> {

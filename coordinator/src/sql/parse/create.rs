@@ -2,8 +2,10 @@
 
 use super::Reader;
 use crate::sql::{Create, IfExists, Statement, TableName};
+use crate::write::{GENERATED, identity};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use dredge_common::Result;
+use dredge_common::schema::Field;
 
 impl Reader<'_> {
     pub(super) fn create(&mut self) -> Result<Statement> {
@@ -78,7 +80,45 @@ impl Reader<'_> {
         Ok(true)
     }
 
-    fn property(&mut self) -> Result<(String, String)> {
+    /// What follows the word GENERATED in a column's definition.
+    pub(in crate::sql) fn generated(&mut self, field: &mut Field) -> Result<()> {
+        let takes_values = self.takes("BY DEFAULT");
+        self.expect(if takes_values { "AS" } else { "ALWAYS AS" })?;
+        if !takes_values && self.parser.consume_token(&Token::LParen) {
+            field.metadata.insert(GENERATED.into(), self.predicate()?.text.into());
+            return self.expect_token(Token::RParen);
+        }
+        self.expect("IDENTITY")?;
+        let (mut start, mut step) = (1, 1);
+        if self.parser.consume_token(&Token::LParen) {
+            while !self.parser.consume_token(&Token::RParen) {
+                if self.takes("START WITH") {
+                    start = self.whole_number()?;
+                } else if self.takes("INCREMENT BY") {
+                    let zero = self.error_here("an identity column cannot be incremented by 0");
+                    step = Some(self.whole_number()?).filter(|step| *step != 0).ok_or(zero)?;
+                } else {
+                    return Err(self.expected("START WITH, INCREMENT BY or )"));
+                }
+            }
+        }
+        let notes = [
+            (identity::START, start.into()),
+            (identity::STEP, step.into()),
+            (identity::TAKES_VALUES, takes_values.into()),
+        ];
+        field.metadata.extend(notes.map(|(key, value)| (key.to_string(), value)));
+        Ok(())
+    }
+
+    fn whole_number(&mut self) -> Result<i64> {
+        let sign = if self.parser.consume_token(&Token::Minus) { "-" } else { "" };
+        let wrong = self.expected("a BIGINT");
+        let Token::Number(digits, _) = self.parser.next_token().token else { return Err(wrong) };
+        format!("{sign}{digits}").parse().map_err(|_| wrong)
+    }
+
+    pub(super) fn property(&mut self) -> Result<(String, String)> {
         let name = self.string().or_else(|_| self.path().map(|parts| parts.join(".")))?;
         let _ = self.parser.consume_token(&Token::Eq);
         let sign = if self.parser.consume_token(&Token::Minus) { "-" } else { "" };

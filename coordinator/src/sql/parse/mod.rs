@@ -161,6 +161,8 @@ impl<'a> Reader<'a> {
             self.delete().map(|merge| Statement::Merge(merge.into()))
         } else if self.sees("CREATE") || self.sees("REPLACE") {
             self.create()
+        } else if self.takes("REORG TABLE") {
+            self.reorg().map(|purge| Statement::Optimize(purge.into()))
         } else if self.takes("OPTIMIZE") {
             self.optimize().map(|optimize| Statement::Optimize(optimize.into()))
         } else if self.takes("DESCRIBE") || self.takes("DESC") {
@@ -206,6 +208,6 @@ impl<'a> Reader<'a> {
             true if self.sees_token(&Token::LParen) => self.list(Self::path)?,
             true => self.separated(Token::Comma, Self::path)?,
         };
-        Ok(Optimize { table, predicate, zorder_by, is_full })
+        Ok(Optimize { table, predicate, zorder_by, is_full, is_purge: false })
     }
 }
