@@ -1,6 +1,9 @@
-//! Compiles the gRPC API, without `protoc`.
+//! Compiles the gRPC APIs, without `protoc`.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo:rerun-if-changed=api.proto");
-    Ok(tonic_prost_build::configure().compile_fds(protox::compile(["api.proto"], ["."])?)?)
+    for (files, is_served) in [(&["api.proto", "leader.proto"][..], true), (&["etcd.proto"], false)] {
+        files.iter().for_each(|file| println!("cargo:rerun-if-changed={file}"));
+        tonic_prost_build::configure().build_server(is_served).compile_fds(protox::compile(files, ["."])?)?;
+    }
+    Ok(())
 }

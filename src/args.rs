@@ -1,5 +1,6 @@
 //! Commands and flags.
 
+use crate::cluster::{CoordinatorArgs, TlsArgs, WorkerArgs};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use dredge_common::units::parse_size;
 use dredge_common::{Result, fail};
@@ -96,35 +97,10 @@ pub enum Command {
     },
     /// Serve jobs to clients, and their tasks to workers
     #[command(after_help = "Example:\n  dredge coordinator --listen 127.0.0.1:7878 --allow-path s3://lake")]
-    Coordinator {
-        #[arg(long, env = "DREDGE_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7878")]
-        listen: String,
-        /// Allow an address other than loopback, though the port has no TLS and no authentication
-        #[arg(long, env = "DREDGE_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
-        insecure: bool,
-        /// Confine jobs to this folder or prefix; repeatable
-        #[arg(long, env = "DREDGE_ALLOW_PATH", value_name = "URL", value_delimiter = ',')]
-        allow_path: Vec<String>,
-        /// Run a task again if it takes longer than this
-        #[arg(long, env = "DREDGE_TASK_TIMEOUT", value_name = "SECONDS", default_value_t = 3600, value_parser = clap::value_parser!(u32).range(1..))]
-        task_timeout: u32,
-    },
+    Coordinator(CoordinatorArgs),
     /// Run a coordinator's tasks
     #[command(after_help = "Example:\n  dredge worker --coordinator http://127.0.0.1:7878")]
-    Worker {
-        /// Tasks at once [default: one more than the threads]
-        #[arg(long, env = "DREDGE_SLOTS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-        slots: Option<u16>,
-        /// Where others fetch this worker's shuffle files; port 0 picks a free one
-        #[arg(long, env = "DREDGE_WORKER_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
-        listen: String,
-        /// The host by which others reach this worker [default: that of --listen]
-        #[arg(long, env = "DREDGE_ADVERTISE", value_name = "HOST")]
-        advertise: Option<String>,
-        /// Allow an address other than loopback, though the port has no TLS and no authentication
-        #[arg(long, env = "DREDGE_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
-        insecure: bool,
-    },
+    Worker(WorkerArgs),
     /// Show or cancel a coordinator's jobs
     #[command(after_help = "Example:\n  dredge jobs list --coordinator http://127.0.0.1:7878")]
     Jobs {
@@ -178,9 +154,11 @@ pub struct Common {
     /// For what does not fit in memory [default: the system's temporary folder]
     #[arg(long, global = true, env = "DREDGE_SPILL_DIR", value_name = "DIR")]
     pub spill_dir: Option<PathBuf>,
-    /// Run on that cluster (http://host:port), not in this process
+    /// Run on that cluster (http://host:port, or several split by commas), not in this process
     #[arg(long, global = true, env = "DREDGE_COORDINATOR", value_name = "URL")]
     pub coordinator: Option<String>,
+    #[command(flatten)]
+    pub tls: TlsArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

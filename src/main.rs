@@ -1,6 +1,7 @@
 //! The `dredge` command: arguments in, rows and progress out.
 
 mod args;
+mod cluster;
 mod demo;
 mod encode;
 mod jobs;
@@ -11,12 +12,11 @@ mod progress;
 use args::{Cli, Command, Common};
 use clap::Parser;
 use dredge_common::{Error, Kind, Result, fail, settings};
-use dredge_coordinator::cluster::{self, Client, CoordinatorOptions};
+use dredge_coordinator::cluster::Client;
 use dredge_coordinator::{STACK_BYTES, Session};
 use dredge_proto::api::submit_request::Command as Job;
 use dredge_proto::api::{self, SubmitRequest};
 use dredge_worker::read::as_utf8;
-use dredge_worker::service::WorkerOptions;
 use output::Printer;
 use progress::Display;
 use std::io::IsTerminal;
@@ -55,6 +55,7 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
     let resources = machine::resources(&common)?;
     let coordinator = common.coordinator.as_deref().filter(|url| !url.is_empty());
     let required = || coordinator.ok_or_else(|| Error::new(Kind::Request, "this command needs --coordinator URL"));
+    common.tls.adopt()?;
     let request = request(&command, &common)?;
     // Only now, since reading standard input must stay interruptible.
     machine::catch_signals(&resources.control);
@@ -64,22 +65,8 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
     let warn = move |text| warnings.note(&format!("warning: {text}"));
     let mut printer = Printer::new(&common, &resources.stores, display.clone())?;
     let result = match (command, coordinator) {
-        (Command::Coordinator { listen, insecure, allow_path, task_timeout }, _) => {
-            let task_timeout = std::time::Duration::from_secs(task_timeout.into());
-            cluster::serve(
-                &CoordinatorOptions { listen, is_insecure: insecure, allowed_paths: allow_path, task_timeout },
-                resources,
-                log,
-            )
-        }
-        (Command::Worker { slots, listen, advertise, insecure }, _) => {
-            let slots = slots.map_or(resources.threads + 1, usize::from);
-            cluster::work(
-                &WorkerOptions { coordinator: required()?.into(), slots, listen, advertise, is_insecure: insecure },
-                resources,
-                &log,
-            )
-        }
+        (Command::Coordinator(args), _) => cluster::coordinate(args, &common.tls, resources, log),
+        (Command::Worker(args), _) => cluster::work(args, required()?, resources, log),
         (Command::Jobs { command }, _) => {
             jobs::run(&Client::new(required()?, &resources.control, warn)?, command, &mut printer)
         }

@@ -12,6 +12,7 @@ pub struct Control {
     done: AtomicU64,
     total: AtomicU64,
     scanned: AtomicU64,
+    tasks_left: AtomicU64,
 }
 
 /// How far the current phase has come, in bytes of input.
@@ -61,6 +62,15 @@ impl Control {
     /// The bytes that queries have fetched since the last call.
     pub fn take_scanned(&self) -> u64 {
         self.scanned.swap(0, Relaxed)
+    }
+
+    pub fn set_tasks_left(&self, tasks: usize) {
+        self.tasks_left.store(tasks as u64, Relaxed);
+    }
+
+    /// Those of the current plan that wait or run.
+    pub fn tasks_left(&self) -> u64 {
+        self.tasks_left.load(Relaxed)
     }
 
     pub fn progress(&self) -> Progress {

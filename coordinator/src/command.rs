@@ -26,7 +26,7 @@ impl Session {
             tables: request.tables.iter().map(|(name, address)| (name.to_lowercase(), address.clone())).collect(),
             job_id: request.job_id.clone(),
             dry_run: request.dry_run,
-            is_simulated: false,
+            ..Options::default()
         };
         Self::new(options, settings, resources, warn)
     }

@@ -7,9 +7,14 @@ mod map;
 mod plan;
 mod task;
 
-/// Generated from `api.proto`.
+/// Generated from `api.proto` and `leader.proto`.
 pub mod api {
     tonic::include_proto!("dredge.v1");
+}
+
+/// Generated from `etcd.proto`.
+pub mod etcd {
+    tonic::include_proto!("etcdserverpb");
 }
 
 pub use actions::*;

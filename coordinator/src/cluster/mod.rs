@@ -3,15 +3,31 @@
 //! The coordinator runs each submitted command in a [`crate::Session`] of its own, exactly as the
 //! command line does: same planning, journal and commit. Only the engine differs. It hands every
 //! physical plan to Ballista, which cuts it into stages, schedules them, shuffles and retries.
+//!
+//! A request passes from `client` through `api` to the `queue`, runs as a `submission`, and is followed
+//! by a `watch`. With etcd, the `election` gives the queue to one coordinator, which keeps its `records`
+//! there.
 
+mod api;
 mod client;
+mod dispatch;
+mod election;
+mod etcd;
+mod lease;
+mod monitor;
 mod queue;
+mod records;
 mod scheduler;
 mod server;
+mod submission;
+mod watch;
 
 pub use client::Client;
+pub use dispatch::TaskAttempt;
+pub use etcd::EtcdOptions;
+pub use monitor::{JobDetail, Monitor, Status, WorkerStatus};
 pub use scheduler::Seat;
-pub use server::{CoordinatorOptions, serve};
+pub use server::{Coordinator, CoordinatorOptions};
 
 use crate::sql::Engine;
 use dredge_common::Result;

@@ -2,7 +2,6 @@
 
 use arrow::array::RecordBatch;
 use ballista_core::JobId;
-use ballista_core::client::BallistaClient;
 use ballista_core::config::TaskSchedulingPolicy;
 use ballista_core::extension::SessionConfigExt;
 use ballista_core::serde::protobuf::{PartitionLocation, job_status::Status};
@@ -19,7 +18,7 @@ use dredge_common::network::LARGEST_MESSAGE;
 use dredge_common::{Error, Kind, Result};
 use dredge_worker::Resources;
 use dredge_worker::node::Codec;
-use dredge_worker::service::carried_error;
+use dredge_worker::service::{carried_error, shuffle_client};
 use futures::{StreamExt, TryStreamExt};
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -264,18 +263,7 @@ async fn fetch(
         let layout = part.layout();
         let (worker, partition) =
             part.executor_meta.zip(part.partition_id).ok_or_else(|| Error::internal("a result has no place"))?;
-        let mut client = patiently(BallistaClient::try_new(
-            &worker.host,
-            worker.port as u16,
-            LARGEST_MESSAGE,
-            false,
-            None,
-            1,
-            100,
-            0,
-            0,
-        ))
-        .await?;
+        let mut client = patiently(shuffle_client(&worker.host, worker.port as u16)).await?;
         let mut batches =
             patiently(client.fetch_partition(&worker.id, &partition.into(), part.file_id, layout, false)).await?;
         while let Some(batch) = patiently(batches.try_next()).await? {

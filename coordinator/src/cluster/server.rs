@@ -1,225 +1,176 @@
 //! `dredge coordinator`: the job API, health checks, heartbeats and Ballista's scheduler, on one port.
 
-use super::queue::Submission;
-use super::scheduler::{Scheduler, Worker};
-use crate::job::identity;
-use ballista_core::serde::protobuf::scheduler_grpc_server::SchedulerGrpcServer;
-use dredge_common::network::{self, LARGEST_MESSAGE, VERSION};
+use super::api::PROGRESS_EVERY;
+use super::dispatch::{Dispatch, Ledger};
+use super::election::Election;
+use super::etcd::{Etcd, EtcdOptions};
+use super::monitor::Monitor;
+use super::queue::{Queue, Site};
+use super::scheduler::Scheduler;
+use dredge_common::network;
 use dredge_common::{Error, Result};
-use dredge_proto::api::jobs_server::{Jobs, JobsServer};
-use dredge_proto::api::workers_server::{Workers, WorkersServer};
-use dredge_proto::api::{self, Event, event};
+use dredge_proto::api::election_server::ElectionServer;
+use dredge_proto::api::jobs_server::JobsServer;
+use dredge_proto::api::workers_server::WorkersServer;
 use dredge_worker::Resources;
-use futures::StreamExt;
-use futures::stream::BoxStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
-use tonic::transport::server::{Server, TcpIncoming};
-use tonic::{Request, Response, Status};
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio::runtime::{Handle, Runtime};
+use tonic::Status;
+use tonic::transport::server::TcpIncoming;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::{HealthReporter, HealthService};
 
 const LARGEST_REQUEST: usize = 4 << 20;
-const UNFINISHED_JOBS: usize = 256;
-const FINISHED_JOBS: usize = 1000;
-const PROGRESS_EVERY: Duration = Duration::from_millis(200);
-const SIGTERM: u8 = 15;
 
 pub struct CoordinatorOptions {
     pub listen: String,
+    /// The host, and perhaps the port, that the other coordinators send clients to.
+    pub advertise: Option<String>,
     pub is_insecure: bool,
     /// If there are any, jobs can reach nothing outside these.
     pub allowed_paths: Vec<String>,
     pub task_timeout: Duration,
+    pub etcd: Option<EtcdOptions>,
 }
 
-struct Shared {
-    scheduler: Arc<Scheduler>,
-    resources: Arc<Resources>,
-    allowed_paths: Vec<String>,
-    task_timeout: Duration,
-    /// Oldest first.
-    jobs: Mutex<Vec<Arc<Submission>>>,
-    log: fn(String),
+/// What a coordinator last saw of the election.
+#[derive(Default)]
+pub struct View {
+    /// While it leads.
+    queue: Option<Arc<Queue>>,
+    /// The URL of another coordinator that leads.
+    pub leader: Option<String>,
+    pub coordinators: Vec<String>,
 }
 
-#[derive(Clone)]
-struct Service(Arc<Shared>);
+/// What the services of one coordinator share.
+pub struct Node {
+    pub site: Arc<Site>,
+    pub url: String,
+    pub is_durable: bool,
+    pub task_timeout: Duration,
+    health: HealthReporter,
+    view: Mutex<View>,
+    ledger: Mutex<Ledger>,
+}
 
-type Reply<T> = Result<Response<T>, Status>;
+impl Node {
+    pub fn view(&self) -> MutexGuard<'_, View> {
+        self.view.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 
-/// Serves until the resources' control is interrupted, and then stops every job as a signal would.
-pub fn serve(options: &CoordinatorOptions, resources: Resources, log: fn(String)) -> Result<()> {
-    let resolved = |path: &String| resources.stores.locate(path).map(|location| location.resolved());
-    let allowed_paths = options.allowed_paths.iter().map(resolved).collect::<Result<_>>()?;
-    let resources = Arc::new(resources);
-    crate::sql::runtime(resources.threads)?.block_on(async {
-        let listener = network::listen(&options.listen, options.is_insecure).await?;
-        let scheduler = Arc::new(Scheduler::start(resources.clone()).await?);
-        let ballista = SchedulerGrpcServer::new(scheduler.ballista.clone()).max_decoding_message_size(64 << 20).max_encoding_message_size(LARGEST_MESSAGE);
-        let service = Service(Arc::new(Shared { scheduler, resources: resources.clone(), allowed_paths, task_timeout: options.task_timeout, jobs: Mutex::default(), log }));
-        let (health, health_service) = tonic_health::server::health_reporter();
-        health.set_serving::<JobsServer<Service>>().await;
-        log(format!("listening on http://{}", listener.local_addr()?));
-        let routes = Server::builder()
-            .add_service(JobsServer::new(service.clone()).max_decoding_message_size(LARGEST_REQUEST))
-            .add_service(WorkersServer::new(service.clone()))
-            .add_service(health_service)
-            .add_service(ballista);
-        tokio::select! {
-            ended = routes.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))) => ended.map_err(Error::internal),
-            () = service.stopped() => Ok(()),
+    /// Whoever also needs the scheduler's members locks those first.
+    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Fails from the moment that the lease runs out, whether or not the election has noticed.
+    pub fn queue(&self) -> Result<Arc<Queue>, Status> {
+        let view = self.view();
+        view.queue.clone().filter(|queue| queue.is_led()).ok_or_else(|| {
+            let leader = view.leader.as_ref().map(|url| format!("; {url} does")).unwrap_or_default();
+            Status::unavailable(format!("this coordinator does not lead{leader}"))
+        })
+    }
+
+    /// Starts or stops leading, and returns the queue that it had.
+    pub async fn lead(&self, queue: Option<Arc<Queue>>) -> Option<Arc<Queue>> {
+        match queue {
+            Some(_) => self.health.set_serving::<JobsServer<Self>>().await,
+            None => self.health.set_not_serving::<JobsServer<Self>>().await,
         }
-    })
+        std::mem::replace(&mut self.view().queue, queue)
+    }
+
+    pub async fn stop_asked(&self) {
+        while self.site.resources.control.check().is_ok() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
 }
 
-impl Service {
-    fn jobs(&self) -> MutexGuard<'_, Vec<Arc<Submission>>> {
-        self.0.jobs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+/// One that has its port, and has yet to serve.
+pub struct Coordinator {
+    node: Arc<Node>,
+    listener: TcpListener,
+    /// With the length of its lease.
+    etcd: Option<(Etcd, Duration)>,
+    /// The election has a thread to itself, so that no query can keep a lease from being renewed.
+    election: Runtime,
+}
 
-    fn find(&self, id: &str) -> Result<Arc<Submission>, Status> {
-        let found = self.jobs().iter().rev().find(|job| job.is_named(id)).cloned();
-        found.ok_or_else(|| Status::not_found(format!("this coordinator knows no job '{id}'")))
-    }
-
-    async fn stopped(&self) {
-        while self.0.resources.control.check().is_ok() || !self.jobs().iter().all(|job| job.is_over()) {
-            if self.0.resources.control.check().is_err() {
-                self.jobs().iter().for_each(|job| _ = job.control.interrupt(SIGTERM));
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        // Watchers get their last events.
-        tokio::time::sleep(PROGRESS_EVERY).await;
-    }
-
-    fn start(&self, job: &Arc<Submission>) {
-        let (shared, started) = (self.0.clone(), job.clone());
-        let run = move || {
-            (shared.log)(format!("job {} started", started.id));
-            started.run(&shared.scheduler, &shared.resources, &shared.allowed_paths);
-            let status = started.status();
-            (shared.log)(format!("job {} ended with exit code {} {}", started.id, status.exit_code, status.error));
+impl Coordinator {
+    pub fn bind(options: &CoordinatorOptions, resources: Resources, log: fn(String)) -> Result<Self> {
+        let resolved = |path: &String| resources.stores.locate(path).map(|location| location.resolved());
+        let allowed_paths = options.allowed_paths.iter().map(resolved).collect::<Result<_>>()?;
+        let election = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let connect = |etcd: &EtcdOptions| {
+            Etcd::new(etcd, options.is_insecure, election.handle().clone()).map(|client| (client, etcd.lease))
         };
-        if let Err(error) = std::thread::Builder::new().stack_size(crate::STACK_BYTES).spawn(run) {
-            job.finish(Err(error.into()));
-        }
-    }
-}
-
-#[tonic::async_trait]
-impl Jobs for Service {
-    async fn submit(&self, request: Request<api::SubmitRequest>) -> Reply<api::Job> {
-        let request = request.into_inner();
-        request
-            .job_id
-            .as_deref()
-            .map(identity::check_id)
-            .transpose()
-            .map_err(|error| Status::invalid_argument(error.message))?;
-        if request.command.is_none() {
-            return Err(Status::invalid_argument("the request has no command"));
-        }
-        let mut jobs = self.jobs();
-        let unfinished: Vec<&Arc<Submission>> = jobs.iter().filter(|job| !job.is_over()).collect();
-        if let Some(running) = unfinished.iter().find(|job| request.job_id.as_ref() == Some(&job.id)) {
-            return match running.request.command == request.command && running.request.dry_run == request.dry_run {
-                true => Ok(Response::new(running.status())),
-                false => {
-                    Err(Status::invalid_argument(format!("the job id '{}' is in use for another request", running.id)))
-                }
-            };
-        } else if unfinished.len() >= UNFINISHED_JOBS || self.0.resources.control.check().is_err() {
-            return Err(Status::resource_exhausted("the coordinator is full or stopping; try again later"));
-        }
-        let mut surplus = (jobs.len() - unfinished.len()).saturating_sub(FINISHED_JOBS);
-        jobs.retain(|job| {
-            let is_forgotten = surplus > 0 && job.is_over();
-            surplus -= usize::from(is_forgotten);
-            !is_forgotten
-        });
-        let job = Arc::new(Submission::new(request));
-        jobs.push(job.clone());
-        self.start(&job);
-        Ok(Response::new(job.status()))
-    }
-
-    type WatchStream = BoxStream<'static, Result<Event, Status>>;
-
-    async fn watch(&self, request: Request<api::WatchRequest>) -> Reply<Self::WatchStream> {
-        let api::WatchRequest { id, takes_rows } = request.into_inner();
-        let job = self.find(&id)?;
-        let next = move |number: Option<usize>| {
-            let job = job.clone();
-            async move {
-                let (number, mut changes) = (number?, job.changed.subscribe());
-                Some(match job.event(number, takes_rows) {
-                    Some(event @ Event { kind: Some(event::Kind::Finished(_)), .. }) => (event, None),
-                    Some(event) => (event, Some(number + 1)),
-                    None => {
-                        let is_quiet = tokio::time::timeout(PROGRESS_EVERY, changes.changed()).await.is_err();
-                        (
-                            Event {
-                                kind: job.status().progress.filter(|_| is_quiet).map(event::Kind::Progress),
-                                is_last: false,
-                            },
-                            Some(number),
-                        )
-                    }
-                })
-            }
+        let etcd = options.etcd.as_ref().map(connect).transpose()?;
+        let (runtime, resources) = (crate::sql::runtime(resources.threads)?, Arc::new(resources));
+        let listener = runtime.block_on(network::listen(&options.listen, options.is_insecure))?;
+        let address = listener.local_addr()?;
+        let reached_at = match etcd.is_some() || options.advertise.is_some() {
+            true => network::advertised(options.advertise.as_deref(), address)
+                .map(|(host, port)| format!("{host}:{port}"))?,
+            false => address.to_string(),
         };
-        Ok(Response::new(
-            futures::stream::unfold(Some(0), next)
-                .filter(|event| std::future::ready(event.kind.is_some()))
-                .map(Ok)
-                .boxed(),
-        ))
+        let scheduler = Arc::new(runtime.block_on(Scheduler::start(resources.clone()))?);
+        let node = Node {
+            site: Arc::new(Site { scheduler, resources, runtime, allowed_paths, log }),
+            url: format!("{}://{reached_at}", network::scheme()),
+            is_durable: etcd.is_some(),
+            task_timeout: options.task_timeout,
+            health: HealthReporter::new(),
+            view: Mutex::default(),
+            ledger: Mutex::default(),
+        };
+        election.block_on(node.lead(etcd.is_none().then(|| Queue::in_memory(&node.site))));
+        log(format!("listening on {}://{address}", network::scheme()));
+        Ok(Self { node: Arc::new(node), listener, etcd, election })
     }
 
-    async fn get(&self, request: Request<api::JobName>) -> Reply<api::Job> {
-        Ok(Response::new(self.find(&request.get_ref().id)?.status()))
+    pub fn monitor(&self) -> Monitor {
+        Monitor(self.node.clone())
     }
 
-    async fn list(&self, _: Request<api::ListRequest>) -> Reply<api::JobList> {
-        Ok(Response::new(api::JobList { jobs: self.jobs().iter().map(|job| job.status()).collect() }))
+    /// The one that its port is served on.
+    pub fn runtime(&self) -> &Handle {
+        &self.node.site.runtime
     }
 
-    async fn cancel(&self, request: Request<api::JobName>) -> Reply<api::Job> {
-        let job = self.find(&request.get_ref().id)?;
-        job.control.interrupt(SIGTERM);
-        Ok(Response::new(job.status()))
-    }
-}
-
-#[tonic::async_trait]
-impl Workers for Service {
-    async fn heartbeat(&self, request: Request<api::HeartbeatRequest>) -> Reply<api::HeartbeatReply> {
-        let beat = request.into_inner();
-        if beat.version != VERSION {
-            let message = format!(
-                "the worker is dredge {} and the coordinator {VERSION}; run the same release on both",
-                beat.version
-            );
-            return Err(Status::failed_precondition(message));
-        }
-        let mut members = self.0.scheduler.members();
-        members
-            .workers
-            .insert(beat.worker, Worker { slots: beat.slots as usize, memory: beat.memory, seen: Instant::now() });
-        let mut stopped = Vec::new();
-        for work in beat.work {
-            match members.jobs.get(&work.job).filter(|control| control.check().is_ok()) {
-                Some(control) => {
-                    control.advance(work.bytes_done);
-                    control.count_scanned(work.bytes_scanned);
-                }
-                None => stopped.push(work.job),
+    /// Serves until the resources' control is interrupted. It then hands its jobs to the next leader or,
+    /// without etcd, stops them as a signal would.
+    pub fn serve(self) -> Result<()> {
+        let Self { node, listener, etcd, election } = self;
+        let routes = network::server()?
+            .add_service(JobsServer::from_arc(node.clone()).max_decoding_message_size(LARGEST_REQUEST))
+            .add_service(WorkersServer::from_arc(node.clone()))
+            .add_service(ElectionServer::from_arc(node.clone()))
+            .add_service(HealthServer::new(HealthService::from_health_reporter(node.health.clone())))
+            .add_service(Dispatch(node.clone()));
+        let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+        let serving = node.site.runtime.spawn(routes.serve_with_incoming(connections));
+        let leading = async {
+            if let Some((etcd, lease)) = etcd {
+                let (etcd, last_report) = (Arc::new(etcd), Default::default());
+                Election { node: &node, etcd, url: &node.url, lease, last_report }.run().await;
+            } else if let Ok(queue) = node.queue() {
+                node.stop_asked().await;
+                queue.stop();
+                queue.idle().await;
             }
-        }
-        Ok(Response::new(api::HeartbeatReply {
-            stopped,
-            allowed_paths: self.0.allowed_paths.clone(),
-            task_timeout_seconds: self.0.task_timeout.as_secs(),
-        }))
+            // Watchers get their last events.
+            tokio::time::sleep(PROGRESS_EVERY).await;
+        };
+        election.block_on(async {
+            tokio::select! {
+                ended = serving => ended.map_err(Error::internal)?.map_err(Error::internal),
+                () = leading => Ok(()),
+            }
+        })
     }
 }

@@ -21,8 +21,10 @@ pub struct Identity {
     pub statement: usize,
     /// A digest of what the statement asks for.
     pub request: String,
-    /// The caller gave the id, and so may give it again.
+    /// The id may be given again: by the caller, or by a coordinator that takes the job over.
     pub is_chosen: bool,
+    /// This run made the id up, so its commit has no `txn`.
+    pub is_generated: bool,
 }
 
 pub fn digest(text: &str) -> String {
@@ -66,7 +68,7 @@ impl Identity {
     }
 
     pub fn txn(&self, version: Version, now: i64) -> Option<Txn> {
-        self.is_chosen.then(|| Txn {
+        (!self.is_generated).then(|| Txn {
             app_id: self.app_prefix() + &self.request,
             version: version as i64,
             last_updated: Some(now),

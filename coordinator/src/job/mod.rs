@@ -102,7 +102,9 @@ pub fn run(
     let snapshot = Snapshot::load(root, None)?;
     let generated = || identity::generated_id(statement, snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1));
     let chosen = session.options.job_id.clone().filter(|_| !job.is_idempotent());
-    let identity = Identity { is_chosen: chosen.is_some(), id: chosen.unwrap_or_else(generated), statement, request };
+    let is_chosen = chosen.is_some() || (session.options.is_durable && !job.is_idempotent());
+    let is_generated = chosen.is_none();
+    let identity = Identity { is_chosen, is_generated, id: chosen.unwrap_or_else(generated), statement, request };
     seat.inspect(|seat| (seat.announce)(&identity.id));
     let txn = match (session.settings.get(&settings::TXN_APP_ID), session.settings.number(&settings::TXN_VERSION)) {
         (Some(app_id), Some(version)) => {

@@ -109,6 +109,7 @@ impl Runner<'_> {
                     running.insert(number, claim);
                 });
             }
+            self.engine.resources.control.set_tasks_left(pending.len() + running.len());
             if running.is_empty() {
                 return result;
             }

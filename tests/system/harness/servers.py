@@ -1,4 +1,4 @@
-"""MinIO and Azurite, each on a free loopback port with made-up credentials."""
+"""MinIO, etcd and Azurite, each on a free loopback port with made-up credentials."""
 
 import base64
 import os
@@ -89,6 +89,20 @@ def minio(folder):
     with serving(command, folder, variables, lambda: answers(f"{store.endpoint}/minio/health/cluster")):
         store.client.create_bucket(Bucket=BUCKET)
         yield store
+
+
+@contextmanager
+def etcd(folder, certificate=None):
+    """Yields its URL. With a certificate, it serves only clients that have one from the same authority."""
+    port = free_port()
+    url, peers = f"{'https' if certificate else 'http'}://127.0.0.1:{port}", "http://127.0.0.1:0"
+    command = [tool("etcd/bin/etcd"), "--data-dir", "data", "--listen-client-urls", url, "--advertise-client-urls", url]
+    command += ["--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, "--initial-cluster", f"default={peers}"]
+    if certificate:
+        command += ["--client-cert-auth", "--trusted-ca-file", certificate.ca]
+        command += ["--cert-file", certificate.cert, "--key-file", certificate.key]
+    with serving(command, folder, {}, lambda: "ready to serve client requests" in (folder / "server.log").read_text()):
+        yield url
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 //! The jobs that a worker has tasks of: their progress goes to the coordinator, and their end comes back.
 
 use crate::Resources;
-use dredge_common::network::VERSION;
+use dredge_common::network::{self, VERSION};
 use dredge_common::{Error, Kind, Result};
 use dredge_proto::api::workers_client::WorkersClient;
 use dredge_proto::api::{HeartbeatReply, HeartbeatRequest, Work};
@@ -47,11 +47,13 @@ impl Jobs {
     pub fn resources(&self, job: &str) -> Arc<Resources> {
         let mut state = self.state();
         let stores = Arc::new(self.base.stores.confined(&state.rules.allowed_paths, None));
-        state
-            .running
-            .entry(job.into())
-            .or_insert_with(|| Arc::new(Resources { stores, control: Arc::default(), ..self.base.clone() }))
-            .clone()
+        let fresh = || Arc::new(Resources { stores, control: Arc::default(), ..self.base.clone() });
+        let resources = state.running.entry(job.into()).or_insert_with(fresh).clone();
+        // A task that was on its way in when the worker left.
+        if state.has_left {
+            resources.control.interrupt(SIGTERM);
+        }
+        resources
     }
 
     pub fn task_timeout(&self) -> Duration {
@@ -77,7 +79,7 @@ impl Jobs {
         let refusal = |status: tonic::Status| {
             Error::new(
                 if status.code() == tonic::Code::FailedPrecondition { Kind::Request } else { Kind::Storage },
-                status.message(),
+                network::root_cause(&status),
             )
         };
         let reply = self.client.clone().heartbeat(request).await.map_err(refusal)?.into_inner();
@@ -91,14 +93,15 @@ impl Jobs {
         Ok(())
     }
 
-    /// Stops every task, and gives them a moment to remove their files.
-    pub async fn leave(&self) {
+    /// Stops every task. The future ends once they have removed their files.
+    pub fn stop(&self) -> impl Future<Output = ()> + use<> {
         self.state().has_left = true;
         let running: Vec<Arc<Resources>> = self.state().running.drain().map(|(_, resources)| resources).collect();
         running.iter().for_each(|resources| _ = resources.control.interrupt(SIGTERM));
-        let _ = self.heartbeat().await;
-        for _ in (0..100).take_while(|_| running.iter().any(|resources| Arc::strong_count(resources) > 1)) {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+        async move {
+            while running.iter().any(|resources| Arc::strong_count(resources) > 1) {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
         }
     }
 }

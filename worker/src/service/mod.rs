@@ -2,25 +2,26 @@
 //!
 //! If a poll fails, its task statuses or its new tasks are lost, and Ballista would wait for them for
 //! ever. So the worker then takes a new identity. The old one is declared dead, and its tasks run again.
+//! It follows a new leader in the same way.
 
 mod jobs;
+mod shuffle;
 mod stage;
 
+pub use shuffle::shuffle_client;
 pub use stage::carried_error;
 
 use crate::Resources;
 use crate::node::Codec;
-use arrow_flight::flight_service_server::FlightServiceServer;
 use ballista_core::extension::SessionConfigExt;
 use ballista_core::serde::protobuf::scheduler_grpc_client::SchedulerGrpcClient;
 use ballista_core::serde::protobuf::{ExecutorRegistration, ExecutorStoppedParams};
 use ballista_core::serde::scheduler::{ExecutorOperatingSystemSpecification, ExecutorSpecification};
 use ballista_core::serde::{BallistaCodec, BallistaLogicalExtensionCodec};
 use ballista_executor::executor::Executor;
-use ballista_executor::flight_service::BallistaFlightService;
 use datafusion::execution::SessionState;
 use datafusion::prelude::SessionConfig;
-use dredge_common::network::{self, LARGEST_MESSAGE};
+use dredge_common::network::{self, Coordinators, LARGEST_MESSAGE};
 use dredge_common::{Error, Kind, Result};
 use futures::FutureExt;
 use jobs::Jobs;
@@ -28,17 +29,20 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
 use tonic::codegen::{Service, http};
-use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Channel, Server};
+use tonic::transport::Channel;
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
+/// How long a worker looks for a leader before it says that it finds none.
+const ELECTION: Duration = Duration::from_secs(15);
+const LEAVE_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct WorkerOptions {
+    /// URLs, split by commas.
     pub coordinator: String,
     pub slots: usize,
     /// For the shuffle.
     pub listen: String,
-    /// The host that the coordinator and other workers use, if not the one listened on.
+    /// The host, and perhaps the port, that the coordinator and other workers use, if not the one listened on.
     pub advertise: Option<String>,
     pub is_insecure: bool,
 }
@@ -71,7 +75,6 @@ impl Service<http::Request<tonic::body::Body>> for Watched {
 struct Worker<'a> {
     resources: &'a Resources,
     state: &'a SessionState,
-    channel: Channel,
     slots: usize,
     host: String,
     port: u16,
@@ -85,42 +88,34 @@ pub async fn serve(
     state: &SessionState,
     log: &dyn Fn(String),
 ) -> Result<()> {
-    let channel = network::channel(&options.coordinator)?;
+    let coordinators = Coordinators::new(&options.coordinator)?;
     let listener = network::listen(&options.listen, options.is_insecure).await?;
     let address = listener.local_addr()?;
-    if address.ip().is_unspecified() && options.advertise.is_none() {
-        dredge_common::fail!(
-            Request,
-            "others cannot reach a worker at {}; give its host with --advertise",
-            address.ip()
-        );
-    }
+    let (host, port) = network::advertised(options.advertise.as_deref(), address)?;
     let folder = tempfile::Builder::new().prefix("dredge-shuffle-").tempdir_in(&resources.spill_dir)?;
     let shuffle_dir = folder.path().display().to_string();
-    let shuffle = FlightServiceServer::new(BallistaFlightService::new(shuffle_dir.clone()))
-        .max_encoding_message_size(LARGEST_MESSAGE);
-    tokio::spawn(
-        Server::builder()
-            .add_service(shuffle)
-            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))),
-    );
-    let host = options.advertise.clone().unwrap_or_else(|| address.ip().to_string());
-    let worker = Worker { resources, state, channel, slots: options.slots, host, port: address.port(), shuffle_dir };
+    shuffle::serve(listener, &shuffle_dir)?;
+    let worker = Worker { resources, state, slots: options.slots, host, port, shuffle_dir };
     let mut is_reported = false;
     while resources.control.check().is_ok() {
-        let jobs = Arc::new(Jobs::new(resources, worker.channel.clone(), options.slots));
-        let ended = match jobs.heartbeat().await {
-            Ok(()) => {
-                log(format!("joined {} with {} slots; shuffle on {address}", options.coordinator, options.slots));
-                is_reported = false;
-                worker.work(&jobs).await
-            }
-            failed => failed,
+        let joined = async {
+            let leader = coordinators.leader(ELECTION, &resources.control).await?;
+            let jobs = Arc::new(Jobs::new(resources, leader.channel.clone(), options.slots));
+            jobs.heartbeat().await?;
+            log(format!("joined {} with {} slots; shuffle on {address}", leader.url, options.slots));
+            is_reported = false;
+            worker.work(&leader.channel, &jobs).await
         };
+        let ended = joined.await;
+        // The files of an identity count as lost with it, and nobody will ask for their removal.
+        for job in std::fs::read_dir(folder.path()).into_iter().flatten().flatten() {
+            let _ = tokio::fs::remove_dir_all(job.path()).await;
+        }
         match ended {
             Err(error) if error.kind == Kind::Request => return Err(error),
+            Err(Error { kind: Kind::Interrupted(_), .. }) => {}
             Err(error) if !std::mem::replace(&mut is_reported, true) => {
-                log(format!("waiting for {}: {error}", options.coordinator))
+                log(format!("waiting for a coordinator: {error}"))
             }
             _ => {}
         }
@@ -146,7 +141,10 @@ impl Worker<'_> {
             registration,
             &self.shuffle_dir,
             Arc::new(move |_| Ok(environment.clone())),
-            Arc::new(SessionConfig::new_with_ballista),
+            Arc::new(|| {
+                SessionConfig::new_with_ballista()
+                    .with_ballista_override_create_grpc_client_endpoint(shuffle::connections())
+            }),
             Arc::new(self.state.into()),
             Arc::new(ballista_executor::metrics::LoggingMetricsCollector::default()),
             self.slots,
@@ -155,9 +153,9 @@ impl Worker<'_> {
     }
 
     /// Works under one identity, until contact is lost or the process is asked to stop.
-    async fn work(&self, jobs: &Arc<Jobs>) -> Result<()> {
+    async fn work(&self, channel: &Channel, jobs: &Arc<Jobs>) -> Result<()> {
         let failed = Arc::new(Notify::new());
-        let scheduler = SchedulerGrpcClient::new(Watched(self.channel.clone(), failed.clone()));
+        let scheduler = SchedulerGrpcClient::new(Watched(channel.clone(), failed.clone()));
         let scheduler = scheduler.max_decoding_message_size(LARGEST_MESSAGE).max_encoding_message_size(LARGEST_MESSAGE);
         let known = jobs.clone();
         let nodes = Codec::new(move |context| known.resources(&context.session_id()));
@@ -185,11 +183,17 @@ impl Worker<'_> {
         };
         // Polling stops first, so that the tasks are handed back and not reported as failed.
         polling.abort();
-        jobs.leave().await;
-        let _ = scheduler
-            .clone()
-            .executor_stopped(ExecutorStoppedParams { executor_id: jobs.worker.clone(), reason: "it left".into() })
-            .await;
+        let stopping = jobs.stop();
+        let (mut scheduler, jobs) = (scheduler, jobs.clone());
+        let farewell = tokio::spawn(async move {
+            let _ = jobs.heartbeat().await;
+            let stopped = ExecutorStoppedParams { executor_id: jobs.worker.clone(), reason: "it left".into() };
+            let _ = scheduler.executor_stopped(stopped).await;
+        });
+        // A worker that goes on must not wait for a coordinator that may be frozen.
+        if self.resources.control.check().is_err() {
+            let _ = tokio::time::timeout(LEAVE_WITHIN, futures::future::join(stopping, farewell)).await;
+        }
         ended
     }
 }

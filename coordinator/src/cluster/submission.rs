@@ -1,0 +1,265 @@
+//! One submitted command: its state, the events that watchers read, and the session that runs it.
+
+use super::queue::Site;
+use super::records::LARGEST_RECORD;
+use super::scheduler::Seat;
+use crate::job::{identity, now};
+use crate::{Outcome, Session};
+use arrow::array::RecordBatch;
+use dredge_common::control::Control;
+use dredge_common::{Error, Kind, Result};
+use dredge_proto::api::submit_request::Command;
+use dredge_proto::api::{self, Event, JobRecord, State, SubmitRequest, event};
+use dredge_worker::{Resources, rows};
+use prost::Message;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A query waits while this much of its result has not been taken, and gives up after a while.
+const UNTAKEN_BYTES: usize = 32 << 20;
+const PATIENCE: Duration = Duration::from_secs(600);
+const DESCRIPTION_CHARS: usize = 100;
+/// Stands for rows that another watcher has taken, or that an earlier leader held.
+const ROWS_GONE: event::Kind = event::Kind::RowsEnd(false);
+
+#[derive(Default)]
+struct History {
+    events: Vec<Event>,
+    untaken_bytes: usize,
+    /// The ids of its writing statements.
+    ids: Vec<String>,
+    end: Option<api::Job>,
+    /// The name that its tasks carry.
+    seat: String,
+}
+
+pub struct Submission {
+    pub id: String,
+    /// In the queue. Unlike an id, it is never used again.
+    pub place: String,
+    pub idempotency_key: String,
+    pub request: SubmitRequest,
+    /// An earlier leader accepted it.
+    pub is_inherited: bool,
+    pub is_cancelled: AtomicBool,
+    pub control: Arc<Control>,
+    /// Changes with every event.
+    pub changed: tokio::sync::watch::Sender<()>,
+    submitted_at: i64,
+    history: Mutex<History>,
+}
+
+impl Submission {
+    pub fn new(place: String, record: JobRecord, is_inherited: bool) -> Self {
+        let job = Self {
+            id: record.id,
+            place,
+            idempotency_key: record.idempotency_key,
+            request: record.request.unwrap_or_default(),
+            is_inherited,
+            is_cancelled: record.is_cancelled.into(),
+            control: Arc::default(),
+            changed: Default::default(),
+            submitted_at: record.submitted_at_ms,
+            history: Mutex::new(History { ids: record.started, ..History::default() }),
+        };
+        for Event { kind, is_last } in record.events {
+            kind.into_iter().for_each(|kind| job.push(kind, is_last));
+        }
+        job
+    }
+
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_named(&self, id: &str) -> bool {
+        self.id == id || self.history().ids.iter().any(|known| known == id)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.history().end.is_some()
+    }
+
+    pub fn status(&self) -> api::Job {
+        let description = match &self.request.command {
+            Some(Command::Sql(sql)) => sql.split_whitespace().take(DESCRIPTION_CHARS).collect::<Vec<_>>().join(" "),
+            Some(Command::Verify(verify)) => format!("verify {} {}", verify.a, verify.b),
+            Some(Command::Optimize(optimize)) => format!("optimize {}", optimize.table),
+            Some(Command::Merge(merge)) => format!("merge {}", merge.table),
+            None => String::new(),
+        };
+        let progress = self.control.progress();
+        self.history().end.clone().unwrap_or_else(|| api::Job {
+            id: self.id.clone(),
+            state: if progress.phase.starts_with("waiting") { State::Queued } else { State::Running }.into(),
+            description: description.chars().take(DESCRIPTION_CHARS).collect(),
+            submitted_at_ms: self.submitted_at,
+            seconds: (now() - self.submitted_at) as f64 / 1000.0,
+            progress: Some(api::Progress { phase: progress.phase, done: progress.done, total: progress.total }),
+            ..api::Job::default()
+        })
+    }
+
+    /// The event with this number, if it has happened. Rows go only to the first who takes them.
+    pub fn event(&self, number: usize, takes_rows: bool) -> Option<Event> {
+        let history = &mut *self.history();
+        let event = history.events.get_mut(number)?;
+        Some(match &event.kind {
+            Some(event::Kind::Rows(_) | event::Kind::RowsEnd(_)) if !takes_rows => Event::default(),
+            Some(event::Kind::Rows(bytes)) => {
+                history.untaken_bytes -= bytes.len();
+                std::mem::replace(event, Event { kind: Some(ROWS_GONE), is_last: false })
+            }
+            _ => event.clone(),
+        })
+    }
+
+    /// Every event but the rows, and the name that the job's tasks carry.
+    pub fn trace(&self) -> (Vec<Event>, String) {
+        let history = self.history();
+        let is_rows = |event: &&Event| matches!(event.kind, Some(event::Kind::Rows(_) | event::Kind::RowsEnd(_)));
+        (history.events.iter().filter(|event| !is_rows(event)).cloned().collect(), history.seat.clone())
+    }
+
+    /// What the next leader gets of a job that has come to this end.
+    pub fn record(&self, end: &api::Job) -> JobRecord {
+        let only = |kind| Event { kind: Some(kind), is_last: false };
+        let (mut events, mut bytes) = (Vec::new(), 0);
+        for event in &self.history().events {
+            match event.kind {
+                Some(event::Kind::RowsEnd(true)) => events.extend([only(ROWS_GONE), event.clone()]),
+                Some(event::Kind::Rows(_) | event::Kind::RowsEnd(_)) => {}
+                _ => {
+                    bytes += event.encoded_len();
+                    events.extend((bytes <= LARGEST_RECORD / 2).then(|| event.clone()));
+                }
+            }
+        }
+        if bytes > LARGEST_RECORD / 2 {
+            events.push(only(event::Kind::Warning("the job gave more results than etcd keeps".into())));
+        }
+        events.push(Event { kind: Some(event::Kind::Finished(end.clone())), is_last: true });
+        JobRecord {
+            id: self.id.clone(),
+            idempotency_key: self.idempotency_key.clone(),
+            submitted_at_ms: self.submitted_at,
+            events,
+            ..JobRecord::default()
+        }
+    }
+
+    pub fn push(&self, kind: event::Kind, is_last: bool) {
+        let mut history = self.history();
+        match &kind {
+            event::Kind::Rows(bytes) => history.untaken_bytes += bytes.len(),
+            event::Kind::Started(id) => history.ids.push(id.clone()),
+            event::Kind::Finished(job) => history.end = Some(job.clone()),
+            _ => {}
+        }
+        history.events.push(Event { kind: Some(kind), is_last });
+        self.changed.send_replace(());
+    }
+
+    fn pass_on(&self, outcome: Outcome, is_last: bool) -> Result<()> {
+        match outcome {
+            Outcome::Nothing => {}
+            Outcome::Job(result) => self.push(event::Kind::Result(serde_json::to_string(&result)?), is_last),
+            Outcome::Rows(schema, batches) => {
+                for batch in std::iter::once(Ok(RecordBatch::new_empty(schema))).chain(batches) {
+                    let (mut bytes, since) = (Vec::new(), Instant::now());
+                    rows::encode(&[batch?], &mut bytes)?;
+                    while self.history().untaken_bytes > UNTAKEN_BYTES {
+                        self.control.check()?;
+                        if since.elapsed() > PATIENCE {
+                            dredge_common::fail!(Storage, "nobody is reading the query's rows");
+                        }
+                        std::thread::sleep(Duration::from_millis(5));
+                    }
+                    self.push(event::Kind::Rows(bytes), is_last);
+                }
+                self.push(event::Kind::RowsEnd(true), is_last);
+            }
+        }
+        Ok(())
+    }
+
+    /// The job id under which any leader continues what another began.
+    fn lasting_id(&self) -> Option<String> {
+        let is_script =
+            matches!(self.request.command, Some(Command::Sql(_) | Command::Optimize(_) | Command::Merge(_)));
+        // A generated id says how far a script has come, and leaves no transaction id in the table.
+        let latest = || {
+            let statement = |id: &String| Some((identity::read_generated_id(id)?.0, id.clone()));
+            self.history().ids.iter().filter_map(statement).max().map(|(_, id)| id)
+        };
+        self.request.job_id.clone().or_else(|| if is_script { latest() } else { Some(self.id.clone()) })
+    }
+
+    fn execute(
+        self: &Arc<Self>,
+        site: &Site,
+        is_durable: bool,
+        announce: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let (base, warned) = (&site.resources, self.clone());
+        let seat = Seat::new(&site.scheduler, &self.control, announce);
+        self.history().seat = seat.name.clone();
+        let stores = Arc::new(base.stores.confined(&site.allowed_paths, Some(self.request.working_dir.as_ref())));
+        let resources = Resources {
+            stores,
+            control: self.control.clone(),
+            memory: seat.task_memory()?.min(base.memory),
+            threads: seat.slots(),
+            ..Resources::clone(base)
+        };
+        self.control.begin("", 0);
+        let job_id = if is_durable { self.lasting_id() } else { self.request.job_id.clone() };
+        let request = SubmitRequest { job_id, ..self.request.clone() };
+        let mut session =
+            Session::for_request(&request, resources, move |text| warned.push(event::Kind::Warning(text), false))?;
+        session.options.is_durable = is_durable;
+        session.seat = Some(Arc::new(seat));
+        session.run_command(&request, |outcome, is_last| self.pass_on(outcome, is_last))
+    }
+
+    /// Runs the command to its end, on this thread. `announce` is told the id of each writing statement.
+    pub fn run(
+        self: &Arc<Self>,
+        site: &Site,
+        is_durable: bool,
+        announce: impl Fn(&str) + Clone + Send + Sync + 'static,
+    ) -> Result<()> {
+        if self.request.command.is_none() {
+            dredge_common::fail!(Unsupported, "the job has a command that this release of dredge does not know");
+        } else if self.is_inherited && self.is_cancelled.load(SeqCst) {
+            let cause = Error::new(Kind::Interrupted(15), "it was cancelled as the leader changed");
+            return Err(self.lasting_id().map_or(cause.clone(), |id| super::client::unknown(&cause, Some(&id))));
+        }
+        let attempt = || {
+            let run = std::panic::AssertUnwindSafe(|| self.execute(site, is_durable, announce.clone()));
+            std::panic::catch_unwind(run).unwrap_or_else(|_| Err(Error::internal("the job crashed")))
+        };
+        let result = attempt();
+        // A deposed leader that wakes may claim a journal once more, before it sees that its lease is over.
+        let is_contested = self.is_inherited && result.as_ref().is_err_and(|error| error.kind == Kind::Conflict);
+        if is_contested {
+            self.push(event::Kind::Restarted(true), false);
+            return attempt();
+        }
+        result
+    }
+
+    pub fn ending(&self, result: Result<()>) -> api::Job {
+        let (state, exit_code, error) = match result {
+            Ok(()) => (State::Succeeded, 0, String::new()),
+            Err(error) => (
+                if matches!(error.kind, Kind::Interrupted(_)) { State::Cancelled } else { State::Failed },
+                error.kind.exit_code().into(),
+                error.message,
+            ),
+        };
+        api::Job { state: state.into(), exit_code, error, progress: None, ..self.status() }
+    }
+}
