@@ -1,6 +1,7 @@
 //! Commands and flags.
 
 use crate::cluster::{CoordinatorArgs, TlsArgs, WorkerArgs};
+use crate::logs::{LogFormat, LogLevel};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use dredge_common::units::parse_size;
 use dredge_common::{Result, fail};
@@ -25,11 +26,8 @@ pub enum Command {
         dir: String,
     },
     /// Run statements in Delta Spark's dialect, stopping at the first error
-    #[command(
-        after_help = "Example:\n  dredge sql \"DELETE FROM orders WHERE day < '2030-01-01'\" --warehouse s3://lake/silver"
-    )]
     Sql {
-        /// Statements, split at ';' [default: standard input]
+        /// Statements, split at ';' [default: standard input, or a prompt at a terminal]
         #[arg(allow_hyphen_values = true, value_parser = statements)]
         sql: Option<String>,
         /// Read the statements from a file
@@ -37,7 +35,6 @@ pub enum Command {
         file: Option<PathBuf>,
     },
     /// Compact small files, or cluster a table by some columns
-    #[command(after_help = "Example:\n  dredge optimize lake/orders --zorder-by customer,day --where \"year = 2030\"")]
     Optimize {
         /// A name, a path or a URL
         #[arg(id = "TABLE")]
@@ -56,9 +53,6 @@ pub enum Command {
         full: bool,
     },
     /// Compare two tables, versions or files; exit 7 if their rows differ
-    #[command(
-        after_help = "Examples:\n  dredge verify lake/orders s3://archive/orders\n  dredge verify orders@v12 export.csv --key id"
-    )]
     Verify {
         /// A table, TABLE@vN for a version, or a Parquet, CSV or JSON file or folder
         a: String,
@@ -75,9 +69,6 @@ pub enum Command {
         limit: Option<u32>,
     },
     /// Upsert rows, or apply a change log
-    #[command(
-        after_help = "Example:\n  dredge merge lake/accounts --source changes.parquet --on id --sequence-by at --delete-when \"op = 'D'\""
-    )]
     Merge {
         /// A name, a path or a URL
         #[arg(id = "TABLE")]
@@ -96,17 +87,16 @@ pub enum Command {
         delete_when: Option<String>,
     },
     /// Serve jobs to clients, and their tasks to workers
-    #[command(after_help = "Example:\n  dredge coordinator --listen 127.0.0.1:7878 --allow-path s3://lake")]
     Coordinator(CoordinatorArgs),
     /// Run a coordinator's tasks
-    #[command(after_help = "Example:\n  dredge worker --coordinator http://127.0.0.1:7878")]
     Worker(WorkerArgs),
     /// Show or cancel a coordinator's jobs
-    #[command(after_help = "Example:\n  dredge jobs list --coordinator http://127.0.0.1:7878")]
     Jobs {
         #[command(subcommand)]
         command: JobsCommand,
     },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Clone, Subcommand)]
@@ -157,6 +147,12 @@ pub struct Common {
     /// Run on that cluster (http://host:port, or several split by commas), not in this process
     #[arg(long, global = true, env = "DREDGE_COORDINATOR", value_name = "URL")]
     pub coordinator: Option<String>,
+    /// Of standard error
+    #[arg(long, global = true, env = "DREDGE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// How much to log [default: info for a coordinator, a worker or JSON logs, else warn]
+    #[arg(long, global = true, env = "DREDGE_LOG_LEVEL", value_name = "LEVEL")]
+    pub log_level: Option<LogLevel>,
     #[command(flatten)]
     pub tls: TlsArgs,
 }

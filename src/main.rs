@@ -4,13 +4,15 @@ mod args;
 mod cluster;
 mod demo;
 mod encode;
+mod help;
 mod jobs;
+mod logs;
 mod machine;
 mod output;
 mod progress;
+mod prompt;
 
 use args::{Cli, Command, Common};
-use clap::Parser;
 use dredge_common::{Error, Kind, Result, fail, settings};
 use dredge_coordinator::cluster::Client;
 use dredge_coordinator::{STACK_BYTES, Session};
@@ -32,7 +34,10 @@ fn main() -> ExitCode {
         // SAFETY: no other thread exists yet. Templates often set a variable to nothing, and mean unset.
         unsafe { std::env::remove_var(name) }
     }
-    let cli = Cli::parse();
+    let cli = help::parse();
+    let is_server = matches!(cli.command, Command::Coordinator { .. } | Command::Worker { .. });
+    logs::start(cli.common.log_format, cli.common.log_level, is_server);
+    let job_id = cli.common.job_id.clone();
     if std::env::var_os("DREDGE_DEBUG").is_none() {
         // Panics are caught and reported as errors; damaged files cause some in the Parquet decoder.
         std::panic::set_hook(Box::new(|_| {}));
@@ -45,7 +50,7 @@ fn main() -> ExitCode {
     match thread.map_err(Error::from).and_then(|thread| thread.join().unwrap_or_else(crashed)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            progress::note(&format!("error: {error}"));
+            logs::failure(&error, job_id.as_deref());
             ExitCode::from(error.kind.exit_code())
         }
     }
@@ -60,7 +65,7 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
     // Only now, since reading standard input must stay interruptible.
     machine::catch_signals(&resources.control);
     let log = |text: String| progress::note(&text);
-    let display = Display::start(&resources.control);
+    let display = Display::start(&resources.control, common.log_format == logs::LogFormat::Text);
     let warnings = display.clone();
     let warn = move |text| warnings.note(&format!("warning: {text}"));
     let mut printer = Printer::new(&common, &resources.stores, display.clone())?;
@@ -74,6 +79,21 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
         (Command::Demo { dir }, None) => {
             demo::run(&mut Session::for_request(&request, resources, warn)?, &dir, &mut printer, &display)
         }
+        (Command::Completions { shell }, _) => help::print_completions(shell),
+        (command, Some(url)) if is_prompt(&command) => {
+            let client = Client::new(url, &resources.control, warn)?;
+            prompt::run(&common, &resources.control, &display, |entry| {
+                let request = SubmitRequest { command: Some(Job::Sql(entry.into())), ..request.clone() };
+                client.run(request, |outcome, is_last| printer.print(outcome, is_last))
+            })
+        }
+        (command, None) if is_prompt(&command) => {
+            let control = resources.control.clone();
+            let mut session = Session::for_request(&request, resources, warn)?;
+            prompt::run(&common, &control, &display, |entry| {
+                session.run(entry, |outcome, is_last| printer.print(outcome, is_last))
+            })
+        }
         (_, Some(url)) => {
             Client::new(url, &resources.control, warn)?.run(request, |outcome, is_last| printer.print(outcome, is_last))
         }
@@ -84,10 +104,15 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
     result
 }
 
+fn is_prompt(command: &Command) -> bool {
+    matches!(command, Command::Sql { sql: None, file: None }) && std::io::stdin().is_terminal()
+}
+
 /// What a job command asks for, wherever it runs.
 fn request(command: &Command, common: &Common) -> Result<SubmitRequest> {
     let mut settings = args::pairs("--set", &common.set)?;
     let command = match command.clone() {
+        _ if is_prompt(command) => None,
         Command::Sql { sql, file } => Some(Job::Sql(script(sql, file)?)),
         Command::Optimize { table, zorder_by, predicate, target_size, full } => {
             settings.extend(target_size.map(|size| (settings::TARGET_SIZE.name.into(), size.to_string())));
@@ -119,9 +144,6 @@ fn script(text: Option<String>, file: Option<std::path::PathBuf>) -> Result<Stri
         (_, Some(file)) => {
             let text = std::fs::File::open(&file).and_then(as_utf8).and_then(std::io::read_to_string);
             text.map_err(|error| unreadable(&file.display().to_string(), error))
-        }
-        _ if std::io::stdin().is_terminal() => {
-            fail!(Request, "give the SQL as an argument, with -f FILE, or on standard input")
         }
         _ => as_utf8(std::io::stdin())
             .and_then(std::io::read_to_string)

@@ -1,65 +1,77 @@
-//! Standard error: notes, and a progress bar if it is a terminal.
+//! Standard error: lines, and below them a progress bar if it is a terminal.
 
 use dredge_common::control::Control;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::{IsTerminal, Write};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+pub use crate::logs::note;
 
 const MEASURED: &str = "{msg} [{wide_bar}] {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
 
+/// The current phase's. It is finished once it has been cleared, and stays away until the next phase.
+static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+
+fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
+    BAR.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A closed standard error is no reason to fail.
-pub fn note(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+pub fn write_line(text: &str) {
+    let write = || _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+    match bar().as_ref().filter(|bar| !bar.is_finished()) {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
+}
+
+fn erase(bar: Option<&ProgressBar>) {
+    if let Some(bar) = bar.filter(|bar| !bar.is_finished()) {
+        bar.finish_and_clear();
+    }
+}
+
+fn draw(control: &Control) {
+    let mut bar = bar();
+    let progress = control.progress();
+    erase(bar.take_if(|bar| bar.message() != progress.phase).as_ref());
+    if progress.phase.is_empty() {
+        return;
+    }
+    let bar = bar.get_or_insert_with(|| {
+        let style = ProgressStyle::with_template(if progress.total > 0 { MEASURED } else { "{msg}" });
+        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
+        ProgressBar::new(0).with_style(style).with_message(progress.phase)
+    });
+    if !bar.is_finished() {
+        bar.set_length(progress.total);
+        bar.set_position(progress.done);
+    }
 }
 
 #[derive(Clone)]
-pub struct Display(Option<(ProgressBar, Arc<Control>)>);
-
-fn style(template: &str) -> ProgressStyle {
-    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")
-}
+pub struct Display(());
 
 impl Display {
-    pub fn start(control: &Arc<Control>) -> Self {
-        if !std::io::stderr().is_terminal() {
-            return Self(None);
+    pub fn start(control: &Arc<Control>, wants_bar: bool) -> Self {
+        if wants_bar && std::io::stderr().is_terminal() {
+            let control = control.clone();
+            std::thread::spawn(move || {
+                loop {
+                    draw(&control);
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+            });
         }
-        let display = Self(Some((ProgressBar::new(0).with_style(style("")), control.clone())));
-        let shown = display.clone();
-        std::thread::spawn(move || {
-            loop {
-                shown.draw();
-                std::thread::sleep(Duration::from_millis(50));
-            }
-        });
-        display
-    }
-
-    fn draw(&self) {
-        let Some((bar, control)) = &self.0 else { return };
-        let progress = control.progress();
-        if bar.message() != progress.phase {
-            bar.set_style(style(if progress.total > 0 { MEASURED } else { "{msg}" }));
-            bar.reset();
-            bar.set_message(progress.phase.clone());
-        }
-        if !progress.phase.is_empty() {
-            bar.set_length(progress.total);
-            bar.set_position(progress.done);
-        }
+        Self(())
     }
 
     pub fn clear(&self) {
-        if let Some((bar, _)) = self.0.as_ref().filter(|(bar, _)| !bar.is_finished()) {
-            bar.finish_and_clear();
-        }
+        erase(bar().as_ref());
     }
 
     pub fn note(&self, text: &str) {
-        match &self.0 {
-            Some((bar, _)) => bar.suspend(|| note(text)),
-            None => note(text),
-        }
+        note(text);
     }
 }

@@ -30,6 +30,11 @@ impl Control {
         self.signal.swap(signal, Relaxed) != 0
     }
 
+    /// Withdraws a stop that this signal asked for, so that a prompt can run its next statement.
+    pub fn forgive(&self, signal: u8) {
+        let _ = self.signal.compare_exchange(signal, 0, Relaxed, Relaxed);
+    }
+
     /// Long work calls this between steps.
     pub fn check(&self) -> Result<()> {
         match self.signal.load(Relaxed) {

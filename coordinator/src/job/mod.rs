@@ -1,5 +1,6 @@
 //! What every job does, whatever its kind: plan, run the tasks, commit once.
 
+mod activity;
 mod attempt;
 mod cleanup;
 mod commit;
@@ -115,7 +116,9 @@ pub fn run(
     };
     // As in Spark, the pair makes writes idempotent, and OPTIMIZE writes no data.
     let txn = txn.filter(|_| job.name() != "OPTIMIZE" && !job.is_idempotent());
+    let _span = activity::started(&identity, root, job.name());
     let result = Driver { session, source, job, root, identity, journal: None, txn, started }.run(snapshot.clone());
+    result.iter().for_each(activity::done);
     if let (Some(before), Ok(result)) = (&snapshot, &result)
         && let Some(job) = &crate::optimize::AutoCompact::after(&session.settings, before, result)
     {

@@ -1,5 +1,6 @@
 //! Starts a plan's tasks on the engine, a few at a time, and hands on their outcomes.
 
+use super::activity::Tasks;
 use crate::sql::Engine;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -89,6 +90,7 @@ impl Runner<'_> {
 
     /// Returns only when no task is running any more, so that the caller knows of every file written.
     pub fn run(&self, plan: &Plan, pending: Vec<usize>, listener: &mut dyn Listener) -> Result<()> {
+        let mut tasks = Tasks::default();
         let mut pending = VecDeque::from(pending);
         let (sender, receiver) = channel();
         let mut running: BTreeMap<usize, f64> = BTreeMap::new();
@@ -107,6 +109,7 @@ impl Runner<'_> {
                         sender.send((number, task.await.map_err(Error::internal).flatten())).is_ok()
                     });
                     running.insert(number, claim);
+                    tasks.started(number);
                 });
             }
             self.engine.resources.control.set_tasks_left(pending.len() + running.len());
@@ -116,6 +119,7 @@ impl Runner<'_> {
             match receiver.recv_timeout(Duration::from_millis(100)) {
                 Ok((number, outcome)) => {
                     running.remove(&number);
+                    tasks.ended(number, &outcome);
                     result = result.and(outcome.map(|outcome| listener.accept(number, outcome)));
                 }
                 Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}
