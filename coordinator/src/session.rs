@@ -22,8 +22,8 @@ pub struct Options {
     pub tables: BTreeMap<String, String>,
     pub job_id: Option<String>,
     pub dry_run: bool,
-    /// A job is journalled even under a generated id, because another coordinator may have to resume it.
-    pub is_durable: bool,
+    /// If another coordinator may have to resume the jobs, which are then journalled even under generated ids.
+    pub lineage: Option<job::lineage::Lineage>,
     /// Runs one task at a time, journals each at once and never sleeps, so that the order of
     /// storage calls depends on nothing but their answers.
     pub is_simulated: bool,

@@ -181,8 +181,8 @@ impl Queue {
 
     /// A statement whose generated id the next leader would not know must not commit.
     fn announce(&self, job: &Submission, id: &str) {
-        let is_generated = identity::read_generated_id(id).is_some();
-        if let Some(records) = self.records.as_ref().filter(|_| is_generated)
+        let is_news = identity::read_generated_id(id).is_some() && !job.is_named(id);
+        if let Some(records) = self.records.as_ref().filter(|_| is_news)
             && let Err(error) = self.site.runtime.block_on(records.started(&job.place, id))
         {
             job.push(event::Kind::Warning(format!("stopping, since the job cannot be recorded: {error}")), false);

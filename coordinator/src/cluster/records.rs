@@ -1,14 +1,15 @@
 //! The queue as etcd keeps it, below `<prefix>/jobs/<place>/`:
 //!
 //! - `open/request`, before the client hears that the job is accepted;
-//! - `open/started/<id>`, before a statement with a generated id writes anything;
+//! - `open/started/<stem>`, before a job with a generated id writes anything;
 //! - `open/cancelled`, before the job is told to stop;
 //! - `ended`, which replaces them all, before any watcher hears of the end.
 //!
-//! No key is ever given a second value, so a write that arrives late cannot undo a newer one.
+//! Each step has a key of its own, so a write that arrives late cannot undo a later step.
 
 use super::etcd::below;
 use super::lease::Lease;
+use crate::job::lineage;
 use dredge_common::{Error, Kind, Result};
 use dredge_proto::api::JobRecord;
 use dredge_proto::etcd::{Store, change::Kind as Change};
@@ -67,7 +68,7 @@ impl Records {
 
     pub async fn started(&self, place: &str, id: &str) -> Result<()> {
         let record = JobRecord { started: vec![id.into()], ..JobRecord::default() };
-        self.lease.apply(vec![self.store(place, &format!("open/started/{id}"), record)]).await
+        self.lease.apply(vec![self.store(place, &format!("open/started/{}", lineage::stem(id)), record)]).await
     }
 
     pub async fn cancelled(&self, place: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 use super::queue::Site;
 use super::records::LARGEST_RECORD;
 use super::scheduler::Seat;
+use crate::job::lineage::{self, Lineage};
 use crate::job::{identity, now};
 use crate::{Outcome, Session};
 use arrow::array::RecordBatch;
@@ -19,6 +20,8 @@ use std::time::{Duration, Instant};
 /// A query waits while this much of its result has not been taken, and gives up after a while.
 const UNTAKEN_BYTES: usize = 32 << 20;
 const PATIENCE: Duration = Duration::from_secs(600);
+/// A job that never ends keeps at least this many of its latest events.
+const KEPT_EVENTS: usize = 5000;
 const DESCRIPTION_CHARS: usize = 100;
 /// Stands for rows that another watcher has taken, or that an earlier leader held.
 const ROWS_GONE: event::Kind = event::Kind::RowsEnd(false);
@@ -26,12 +29,28 @@ const ROWS_GONE: event::Kind = event::Kind::RowsEnd(false);
 #[derive(Default)]
 struct History {
     events: Vec<Event>,
+    /// How many came before those.
+    dropped: usize,
     untaken_bytes: usize,
     /// The ids of its writing statements.
     ids: Vec<String>,
     end: Option<api::Job>,
     /// The name that its tasks carry.
     seat: String,
+}
+
+fn is_rows(event: &Event) -> bool {
+    matches!(event.kind, Some(event::Kind::Rows(_) | event::Kind::RowsEnd(_)))
+}
+
+impl History {
+    fn trim(&mut self) {
+        if self.events.len() == 2 * KEPT_EVENTS && !self.events[..KEPT_EVENTS].iter().any(is_rows) {
+            self.events.drain(..KEPT_EVENTS);
+            self.ids.drain(..self.ids.len().saturating_sub(KEPT_EVENTS));
+            self.dropped += KEPT_EVENTS;
+        }
+    }
 }
 
 pub struct Submission {
@@ -105,7 +124,12 @@ impl Submission {
     /// The event with this number, if it has happened. Rows go only to the first who takes them.
     pub fn event(&self, number: usize, takes_rows: bool) -> Option<Event> {
         let history = &mut *self.history();
-        let event = history.events.get_mut(number)?;
+        let Some(index) = number.checked_sub(history.dropped) else {
+            let gap =
+                (number + 1 == history.dropped).then(|| event::Kind::Warning("the oldest results are left out".into()));
+            return Some(Event { kind: gap, is_last: false });
+        };
+        let event = history.events.get_mut(index)?;
         Some(match &event.kind {
             Some(event::Kind::Rows(_) | event::Kind::RowsEnd(_)) if !takes_rows => Event::default(),
             Some(event::Kind::Rows(bytes)) => {
@@ -119,7 +143,6 @@ impl Submission {
     /// Every event but the rows, and the name that the job's tasks carry.
     pub fn trace(&self) -> (Vec<Event>, String) {
         let history = self.history();
-        let is_rows = |event: &&Event| matches!(event.kind, Some(event::Kind::Rows(_) | event::Kind::RowsEnd(_)));
         (history.events.iter().filter(|event| !is_rows(event)).cloned().collect(), history.seat.clone())
     }
 
@@ -154,11 +177,15 @@ impl Submission {
         let mut history = self.history();
         match &kind {
             event::Kind::Rows(bytes) => history.untaken_bytes += bytes.len(),
-            event::Kind::Started(id) => history.ids.push(id.clone()),
+            event::Kind::Started(id) => {
+                history.ids.retain(|known| lineage::stem(known) != lineage::stem(id));
+                history.ids.push(id.clone());
+            }
             event::Kind::Finished(job) => history.end = Some(job.clone()),
             _ => {}
         }
         history.events.push(Event { kind: Some(kind), is_last });
+        history.trim();
         self.changed.send_replace(());
     }
 
@@ -185,16 +212,12 @@ impl Submission {
         Ok(())
     }
 
-    /// The job id under which any leader continues what another began.
-    fn lasting_id(&self) -> Option<String> {
-        let is_script =
-            matches!(self.request.command, Some(Command::Sql(_) | Command::Optimize(_) | Command::Merge(_)));
-        // A generated id says how far a script has come, and leaves no transaction id in the table.
-        let latest = || {
-            let statement = |id: &String| Some((identity::read_generated_id(id)?.0, id.clone()));
-            self.history().ids.iter().filter_map(statement).max().map(|(_, id)| id)
-        };
-        self.request.job_id.clone().or_else(|| if is_script { latest() } else { Some(self.id.clone()) })
+    /// The job id with which a script goes on from the last statement that it started. Those before it
+    /// must not run again even if they changed nothing, and so left no commit.
+    fn resuming_id(&self) -> Option<String> {
+        let statement = |id: &String| Some((identity::read_generated_id(id)?.0, id.clone()));
+        let latest = self.history().ids.iter().filter_map(statement).max().map(|(_, id)| id);
+        self.request.job_id.clone().or(latest.filter(|_| matches!(self.request.command, Some(Command::Sql(_)))))
     }
 
     fn execute(
@@ -215,11 +238,11 @@ impl Submission {
             ..Resources::clone(base)
         };
         self.control.begin("", 0);
-        let job_id = if is_durable { self.lasting_id() } else { self.request.job_id.clone() };
-        let request = SubmitRequest { job_id, ..self.request.clone() };
+        let request = SubmitRequest { job_id: self.resuming_id(), ..self.request.clone() };
         let mut session =
             Session::for_request(&request, resources, move |text| warned.push(event::Kind::Warning(text), false))?;
-        session.options.is_durable = is_durable;
+        let name = format!("{} {}", self.id, self.submitted_at);
+        session.options.lineage = is_durable.then(|| Lineage::new(name, self.history().ids.clone()));
         session.seat = Some(Arc::new(seat));
         session.run_command(&request, |outcome, is_last| self.pass_on(outcome, is_last))
     }
@@ -235,7 +258,9 @@ impl Submission {
             dredge_common::fail!(Unsupported, "the job has a command that this release of dredge does not know");
         } else if self.is_inherited && self.is_cancelled.load(SeqCst) {
             let cause = Error::new(Kind::Interrupted(15), "it was cancelled as the leader changed");
-            return Err(self.lasting_id().map_or(cause.clone(), |id| super::client::unknown(&cause, Some(&id))));
+            let rerun_id = self.resuming_id();
+            let may_have_written = rerun_id.is_some() || !self.history().ids.is_empty();
+            return Err(if may_have_written { super::client::unknown(&cause, rerun_id.as_deref()) } else { cause });
         }
         let attempt = || {
             let run = std::panic::AssertUnwindSafe(|| self.execute(site, is_durable, announce.clone()));

@@ -53,7 +53,12 @@ pub fn check_id(id: &str) -> Result<()> {
 /// A generated id has no `txn`. It says instead which statement it belongs to and from which version
 /// on its commit may be, which is what a rerun after an unknown outcome needs.
 pub fn generated_id(statement: usize, first_version: Version) -> String {
-    format!("auto-{}-s{statement}-v{first_version}", random_name())
+    named_id(&random_name(), statement, first_version)
+}
+
+/// A generated id with the first twelve characters of `name`.
+pub(super) fn named_id(name: &str, statement: usize, first_version: Version) -> String {
+    format!("auto-{name:.12}-s{statement}-v{first_version}")
 }
 
 /// The statement and the version in a generated id.

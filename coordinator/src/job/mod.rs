@@ -7,6 +7,7 @@ mod commit;
 mod estimate;
 pub mod identity;
 mod journal;
+pub mod lineage;
 mod result;
 mod runner;
 mod stash;
@@ -101,9 +102,15 @@ pub fn run(
     let seat = session.seat.as_ref().filter(|_| !session.options.dry_run);
     let _turn = seat.filter(|_| !job.only_appends()).map(|seat| seat.turn_at(root.to_string())).transpose()?;
     let snapshot = Snapshot::load(root, None)?;
-    let generated = || identity::generated_id(statement, snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1));
+    let (lineage, first_version) =
+        (&session.options.lineage, snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1));
+    let generated = || {
+        let Some(lineage) = lineage else { return identity::generated_id(statement, first_version) };
+        let id = lineage.new_id(root, statement, &request, first_version);
+        lineage.take_earlier(&id).filter(|_| !job.is_idempotent()).unwrap_or(id)
+    };
     let chosen = session.options.job_id.clone().filter(|_| !job.is_idempotent());
-    let is_chosen = chosen.is_some() || (session.options.is_durable && !job.is_idempotent());
+    let is_chosen = chosen.is_some() || (lineage.is_some() && !job.is_idempotent());
     let is_generated = chosen.is_none();
     let identity = Identity { is_chosen, is_generated, id: chosen.unwrap_or_else(generated), statement, request };
     seat.inspect(|seat| (seat.announce)(&identity.id));
@@ -122,7 +129,8 @@ pub fn run(
     if let (Some(before), Ok(result)) = (&snapshot, &result)
         && let Some(job) = &crate::optimize::AutoCompact::after(&session.settings, before, result)
     {
-        let identity = Identity { is_chosen: false, id: generated(), statement, request: String::new() };
+        let id = identity::generated_id(statement, first_version);
+        let identity = Identity { is_chosen: false, is_generated: true, id, statement, request: String::new() };
         let mut driver = Driver { session, source, job, root, identity, journal: None, txn: None, started };
         if let Err(error) = Snapshot::load(root, None).and_then(|snapshot| driver.run(snapshot)) {
             session.warn(format!("the write is committed, but the auto compaction after it failed: {error}"));
