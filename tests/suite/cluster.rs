@@ -231,3 +231,57 @@ fn the_api_refuses_another_release_and_an_oversized_request() {
         assert!(JobsClient::new(channel).submit(huge).await.unwrap_err().message().contains("too large"));
     });
 }
+
+#[test]
+fn the_api_refuses_what_is_malformed_or_would_bypass_it_and_stays_healthy() {
+    use ballista_core::serde::protobuf::{
+        ExecuteQueryParams, PollWorkParams, scheduler_grpc_client::SchedulerGrpcClient,
+    };
+    use dredge_proto::api::{SubmitRequest, jobs_client::JobsClient};
+    use std::io::{Read, Write};
+    use tonic::Code;
+    use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+    let cluster = Cluster::start(0, &[]);
+    let mut socket = std::net::TcpStream::connect(cluster.url.trim_start_matches("http://")).unwrap();
+    socket.write_all(&[0xff; 64]).unwrap();
+    // It ends, with or without an error, only if the coordinator hangs up.
+    let _ = socket.read_to_end(&mut Vec::new());
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let channel = dredge_common::network::channel(&cluster.url).unwrap();
+        let empty = JobsClient::new(channel.clone()).submit(SubmitRequest::default()).await;
+        assert_eq!(empty.unwrap_err().code(), Code::InvalidArgument);
+        let mut ballista = SchedulerGrpcClient::new(channel.clone());
+        assert_eq!(ballista.poll_work(PollWorkParams::default()).await.unwrap_err().code(), Code::InvalidArgument);
+        assert_eq!(
+            ballista.execute_query(ExecuteQueryParams::default()).await.unwrap_err().code(),
+            Code::Unimplemented
+        );
+        for service in ["", "dredge.v1.Jobs"] {
+            let health = HealthClient::new(channel.clone()).check(HealthCheckRequest { service: service.into() }).await;
+            assert_eq!(health.unwrap().get_ref().status(), ServingStatus::Serving);
+        }
+    });
+}
+
+#[test]
+fn a_request_that_is_sent_again_with_its_key_runs_once() {
+    use dredge_proto::api::{SubmitRequest, jobs_client::JobsClient, submit_request};
+    let (mut sandbox, cluster) = (Sandbox::on_disk(), Cluster::start(1, &[]));
+    sandbox.job("CREATE TABLE t (n INT)");
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let ids = ["a", "a", "b"].map(|key| {
+        let mut request = tonic::Request::new(SubmitRequest {
+            command: Some(submit_request::Command::Sql("INSERT INTO t VALUES (1)".into())),
+            warehouse: sandbox.session.options.warehouse.clone(),
+            ..Default::default()
+        });
+        request.metadata_mut().insert("idempotency-key", key.parse().unwrap());
+        let submit =
+            async { JobsClient::new(dredge_common::network::channel(&cluster.url).unwrap()).submit(request).await };
+        let id = runtime.block_on(submit).unwrap().into_inner().id;
+        assert_eq!(cluster.run(&sandbox, &["jobs", "watch", &id]).code, Some(0));
+        id
+    });
+    assert!(ids[0] == ids[1] && ids[1] != ids[2], "{ids:?}");
+    assert_eq!(sandbox.rows("SELECT count(*) FROM t"), ["2"]);
+}

@@ -23,12 +23,13 @@ def remote(request, dredge, prefix):
 
 
 @pytest.mark.cargo
-def test_the_sql_suite_passes(remote):
+def test_the_sql_suite_passes_in_one_process_and_on_two_workers(remote):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("DREDGE_")}
     environment |= remote.variables | {"DREDGE_SLT_WAREHOUSE": remote.warehouse}
     command = ["cargo", "test", "--release", "--locked", "--test", "suite", "slt"]
     ended = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert ended.returncode == 0 and "slt::every_file_passes ... ok" in ended.stdout, ended.stdout + ended.stderr
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert "slt::every_file_passes ... ok" in ended.stdout and "slt::every_file_passes_on_two_workers ... ok" in ended.stdout
 
 
 def test_each_job_runs_with_a_journal_and_applies_once(remote):

@@ -1,0 +1,242 @@
+"""A MERGE, a Z-order and a backfill on S3 lose a worker, their coordinator or their leader, and each commits once.
+
+The three run side by side. The proxy holds one request of each, so every fault strikes in the middle of all three.
+"""
+
+import signal
+import threading
+
+import pytest
+
+from harness import servers
+from harness.binary import finish, wait_until
+from harness.cluster import ROWS, Link, Run, coordinator, leader_and_standby, worker
+from harness.jobs import setup
+from harness.proxy import COMMIT, DATA_FILE, Proxy, refuse
+from harness.table import LocalTable
+
+
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    with servers.etcd(tmp_path_factory.mktemp("etcd")) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def template(new_dredge):
+    dredge = new_dredge()
+    dredge.sql(setup(ROWS))
+    return LocalTable(dredge.warehouse)
+
+
+@pytest.fixture
+def prepare(direct, s3, prefix, template):
+    return lambda name: Run.prepare(name, direct, s3, prefix, template)
+
+
+@pytest.fixture
+def runs(prepare):
+    return [prepare(name) for name in ["merge", "zorder", "backfill"]]
+
+
+def hold_midway(runs, proxy, url, *flags):
+    for run in runs:
+        run.start_held(proxy, url, *flags)
+    return [run.finished_tasks() for run in runs]
+
+
+def release(runs):
+    for run in runs:
+        run.hold.release()
+
+
+def assert_resumed(runs, finished):
+    for run, tasks in zip(runs, finished, strict=True):
+        result = run.result()
+        assert 0 < tasks <= result["tasks_reused"] < result["tasks"]
+
+
+def test_a_worker_is_killed(proxied, proxy, direct, runs):
+    url = coordinator(direct).address
+    doomed = worker(proxied, url)
+    hold_midway(runs, proxy, url, "--job-id", "nightly")
+    worker(direct, url)
+    doomed.signal(signal.SIGKILL)
+    for run in runs:
+        run.result()
+
+
+def test_a_worker_is_cut_off_finishes_its_tasks_in_vain_and_comes_back(proxied, proxy, direct, runs):
+    url = coordinator(direct).address
+    with Link(url) as link:
+        lonely = worker(proxied, link.url)
+        hold_midway(runs, proxy, url, "--job-id", "nightly")
+        link.cut()
+        release(runs)
+        other = worker(direct, url)
+        for run in runs:
+            run.result()
+        link.mend()
+        other.signal(signal.SIGTERM)
+        finish(other.process)
+        lonely.logs("joined", times=2)
+        assert runs[0].dredge.sql("SELECT count(DISTINCT id) AS n FROM t", "--coordinator", url).row == {"n": ROWS}
+        for run in runs:
+            run.assert_applied_once()
+
+
+@pytest.mark.parametrize("fault", ["hangs", "refuses"])
+def test_a_task_goes_to_another_worker_if_its_own_cannot_reach_storage(direct, s3, prepare, fault):
+    run, broken, slow = prepare("zorder"), Proxy(s3), Proxy(s3)
+    try:
+        url = coordinator(direct, "--task-timeout", "5").address
+        # The sound worker is kept busy until the other has met the fault.
+        busy = slow.hold("GET", DATA_FILE)
+        rule = broken.on("GET", DATA_FILE, refuse(403, "AccessDenied") if fault == "refuses" else broken.hold("none", ""))
+        for proxy in [slow, broken]:
+            worker(direct.using(AWS_ENDPOINT_URL=proxy.endpoint), url, slots=1)
+        run.start(url)
+        wait_until(lambda: rule.hit, run.client)
+        busy.release()
+        run.result()
+    finally:
+        broken.close()
+        slow.close()
+
+
+def test_a_small_job_passes_one_that_had_every_slot(proxied, proxy, direct, prepare):
+    long, small, passes = prepare("zorder"), prepare("merge"), threading.Semaphore(0)
+    url = coordinator(direct).address
+    worker(proxied, url, slots=4)
+    rule = proxy.on("PUT", long.table.prefix + ".*part-", lambda request: passes.acquire() and request.forward())
+    try:
+        long.start(url)
+        wait_until(lambda: len(rule.hit) >= 4, long.client)
+        small.start(url)
+        wait_until(lambda: len(direct.run("jobs", "list", "--coordinator", url).rows) == 2, small.client)
+        passes.release(8)
+        small.result()
+        assert long.table.versions() == [0, 1]
+    finally:
+        passes.release(1000)
+    long.result()
+
+
+def test_the_only_coordinator_is_killed_and_started_again(proxied, proxy, direct, runs):
+    first = coordinator(direct, listen=f"127.0.0.1:{servers.free_port()}")
+    worker(proxied, first.address)
+    finished = hold_midway(runs, proxy, first.address, "--job-id", "nightly")
+    first.signal(signal.SIGKILL)
+    for run in runs:
+        assert "--job-id nightly" in finish(run.client, 6).stderr
+        assert run.table.versions() == [0, 1]
+    release(runs)
+    first.process.wait()
+    second = coordinator(direct, listen=first.address.removeprefix("http://"))
+    for run in runs:
+        run.start(second.address, "--job-id", "nightly")
+    assert_resumed(runs, finished)
+
+
+def test_the_leader_is_killed(proxied, proxy, direct, runs, etcd, prefix):
+    leader, standby = leader_and_standby(direct, etcd, prefix)
+    urls = f"{leader.address},{standby.address}"
+    worker(proxied, urls)
+    finished = hold_midway(runs, proxy, urls)
+    leader.signal(signal.SIGKILL)
+    release(runs)
+    assert_resumed(runs, finished)
+    assert [run.table.journal() for run in runs] == [[]] * 3
+
+
+def test_a_leader_that_wakes_past_its_lease_deletes_nothing_of_its_successor(proxied, proxy, direct, runs, etcd, prefix):
+    leader, standby = leader_and_standby(direct, etcd, prefix)
+    # One URL is enough, whichever it is.
+    worker(proxied, standby.address)
+    finished = hold_midway(runs, proxy, standby.address)
+    leader.signal(signal.SIGSTOP)
+    for run in runs:
+        wait_until(lambda run=run: run.journal_count('"request"') >= 2, run.client)
+    leader.signal(signal.SIGCONT)
+    leader.logs("is left to the next leader", times=3)
+    release(runs)
+    assert_resumed(runs, finished)
+    assert [job["state"] for job in direct.run("jobs", "list", "--coordinator", leader.address).rows] == ["succeeded"] * 3
+
+
+def test_a_leader_that_wakes_past_its_lease_in_mid_commit_commits_nothing(proxied, proxy, direct, runs, etcd, prefix):
+    leader = coordinator(proxied, "--etcd", etcd, "--etcd-prefix", prefix)
+    leader.logs("leading")
+    standby = coordinator(direct, "--etcd", etcd, "--etcd-prefix", prefix)
+    urls = f"{leader.address},{standby.address}"
+    worker(direct, urls)
+    for run in runs:
+        run.hold = proxy.hold("PUT", run.table.prefix[:-1] + COMMIT)
+        run.start(urls)
+    for run in runs:
+        run.hold.wait(run.client)
+    leader.signal(signal.SIGSTOP)
+    for run in runs:
+        result = run.result()
+        assert result["tasks_reused"] == result["tasks"]
+    release(runs)
+    leader.signal(signal.SIGCONT)
+    leader.logs("is left to the next leader", times=3)
+    for run in runs:
+        run.assert_applied_once()
+
+
+def test_a_leader_that_is_cut_off_from_etcd_steps_down_and_sends_clients_on(proxied, proxy, direct, prepare, etcd, prefix):
+    run = prepare("merge")
+    with Link(etcd) as link:
+        leader, standby = leader_and_standby(direct, link.url, prefix, standby_etcd=etcd)
+        worker(proxied, leader.address)
+        finished = hold_midway([run], proxy, leader.address)
+        link.cut()
+        leader.logs("no longer leading")
+        release([run])
+        assert_resumed([run], finished)
+        assert direct.run("jobs", "list", "--coordinator", leader.address).row["state"] == "succeeded"
+        link.mend()
+        leader.logs(f"standing by; the leader is {standby.address}")
+
+
+def test_a_leader_that_is_stopped_hands_over_its_whole_queue(proxied, proxy, direct, prepare, etcd, prefix):
+    run = prepare("merge")
+    leader, standby = leader_and_standby(direct, etcd, prefix)
+    worker(proxied, standby.address)
+    client = run.dredge.using(DREDGE_COORDINATOR=standby.address)
+
+    def states():
+        return {job["job_id"]: job["state"] for job in client.run("jobs", "list").rows}
+
+    ended = client.sql("CREATE TABLE u AS SELECT 1 AS n", "--job-id", "ended").row
+    script = f"SELECT 1 AS n; INSERT INTO u VALUES (2); {run.job.sql.format(rows=ROWS)}; SELECT count(*) AS n FROM u"
+    run.hold = proxy.hold("PUT", run.table.prefix + ".*part-", lambda number: number >= 8)
+    run.client = client.start("sql", script, "--job-id", "script")
+    run.finished_tasks()
+    unwanted, orphan = (client.start("sql", "DELETE FROM t WHERE id = 1", "--job-id", name) for name in ["unwanted", "orphan"])
+    wait_until(lambda: states().keys() >= {"unwanted", "orphan"}, orphan)
+    orphan.kill()
+    client.run("jobs", "cancel", "unwanted")
+    finish(unwanted, 143)
+    leader.signal(signal.SIGTERM)
+    finish(leader.process)
+    run.hold.release()
+
+    before, inserted, merged, after = finish(run.client).rows
+    assert (before, inserted["version"], merged["num_updated_rows"], after) == ({"n": 1}, 1, len(range(0, ROWS, 3)), {"n": 2})
+    assert client.run("jobs", "watch", "orphan").row["num_deleted_rows"] == 1
+    assert client.run("jobs", "watch", "ended").row == ended
+    assert states() == {"ended": "succeeded", "script": "succeeded", "unwanted": "cancelled", "orphan": "succeeded"}
+    assert run.table.versions() == [0, 1, 2, 3]
+
+
+def test_a_job_without_an_id_leaves_no_more_in_its_table_than_without_etcd(dredge, table, etcd, prefix):
+    url = coordinator(dredge, "--etcd", etcd, "--etcd-prefix", prefix).address
+    worker(dredge, url)
+    client = dredge.using(DREDGE_COORDINATOR=url)
+    client.sql("CREATE TABLE t AS SELECT 1 AS n")
+    assert client.sql("DELETE FROM t WHERE n = 2").row["version"] is None
+    assert (table.versions(), table.actions(0, "txn"), table.journal()) == ([0], [], [])
+    assert "1 MiB" in client.run("sql", stdin="SELECT 1" + " " * (1 << 20), code=2).stderr
