@@ -14,17 +14,17 @@ fn file_name(id: Uuid) -> String {
     format!("deletion_vector_{id}.bin")
 }
 
-/// The file that holds a vector, unless it is inline.
-fn location(vector: &DeletionVector, root: &Location, stores: &Stores) -> Result<Option<Location>> {
+/// The path of the file that holds a vector, as the log would spell it, unless the vector is inline.
+pub fn path(vector: &DeletionVector) -> Result<Option<String>> {
     let text = &vector.path_or_inline_dv;
     match vector.storage_type.as_str() {
         "i" => Ok(None),
-        "p" => stores.logged(root, text).map(Some),
+        "p" => Ok(Some(text.clone())),
         "u" => {
             let parts = text.len().checked_sub(ENCODED_UUID_CHARS).and_then(|start| text.split_at_checked(start));
             let named = parts.and_then(|(folder, id)| Some((folder, Uuid::from_slice(&z85::decode(id).ok()?).ok()?)));
             let Some((folder, id)) = named else { fail!(Storage, "'{text}' does not name a deletion vector") };
-            stores.logged(root, &encode_path(format!("{folder}/{}", file_name(id)).trim_start_matches('/'))).map(Some)
+            Ok(Some(encode_path(format!("{folder}/{}", file_name(id)).trim_start_matches('/'))))
         }
         other => fail!(Unsupported, "deletion vectors of storage type '{other}' are not supported"),
     }
@@ -32,7 +32,7 @@ fn location(vector: &DeletionVector, root: &Location, stores: &Stores) -> Result
 
 pub fn read(vector: &DeletionVector, root: &Location, stores: &Stores) -> Result<RoaringTreemap> {
     let size = vector.size_in_bytes as usize;
-    let file = location(vector, root, stores)?;
+    let file = path(vector)?.map(|path| stores.logged(root, &path)).transpose()?;
     let bytes = match &file {
         None => z85::decode(&vector.path_or_inline_dv).ok(),
         Some(file) => {

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 /// The folder name that stands for null.
 pub const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
+/// Of one folder, in bytes.
+pub const LONGEST_NAME: usize = 200;
 
 /// A file's value for one partition column. An empty one is null.
 pub fn text<'a>(values: &'a NullableMap, column: &Column) -> Option<&'a str> {
@@ -73,7 +75,6 @@ pub fn normalised(values: &NullableMap, shape: &Shape) -> Result<NullableMap> {
 /// `a=1/b=x/`, escaped as Hive does. Readers take values from the log, so a long name is cut to
 /// what file systems allow.
 pub fn folder(values: &NullableMap, shape: &Shape) -> String {
-    const LONGEST_NAME: usize = 200;
     let escape = |text: &str| -> String {
         let special = |c: char| c.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(c);
         text.chars().map(|c| if special(c) { format!("%{:02X}", c as u32) } else { c.into() }).collect()

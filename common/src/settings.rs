@@ -53,6 +53,8 @@ pub const TXN_APP_ID: Setting = setting("spark.databricks.delta.write.txnAppId",
 pub const TXN_VERSION: Setting = setting("spark.databricks.delta.write.txnVersion", Accepts::Count, None);
 pub const TXN_AUTO_RESET: Setting =
     setting("spark.databricks.delta.write.txnVersion.autoReset.enabled", BOOLEAN, Some("false"));
+pub const RETENTION_CHECK: Setting =
+    setting("spark.databricks.delta.retentionDurationCheck.enabled", BOOLEAN, Some("true"));
 pub const USER_METADATA: Setting = setting("spark.databricks.delta.commitInfo.userMetadata", Accepts::Text, None);
 
 const ALL: &[Setting] = &[
@@ -73,6 +75,7 @@ const ALL: &[Setting] = &[
     TXN_APP_ID,
     TXN_VERSION,
     TXN_AUTO_RESET,
+    RETENTION_CHECK,
     USER_METADATA,
     // Spark scripts often carry these. They are accepted at the values that dredge behaves by.
     setting("spark.sql.ansi.enabled", Accepts::OneOf(&["true"]), Some("true")),

@@ -18,7 +18,8 @@ const DETAIL: &str = "format STRING, id STRING, name STRING, description STRING,
     lastModified TIMESTAMP, partitionColumns ARRAY<STRING>, clusteringColumns ARRAY<STRING>, numFiles BIGINT, sizeInBytes BIGINT, \
     properties MAP<STRING, STRING>, minReaderVersion INT, minWriterVersion INT, tableFeatures ARRAY<STRING>";
 
-fn table(columns: &str, rows: &[Value]) -> Result<RecordBatch> {
+/// `rows` are objects, by the names in `columns`.
+pub fn table(columns: &str, rows: &[Value]) -> Result<RecordBatch> {
     let fields = crate::sql::parse_schema(columns)?.0.into_iter().map(|field| field.to_arrow(Naming::Logical("UTC")));
     let schema = Arc::new(arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()));
     let mut decoder = arrow::json::ReaderBuilder::new(schema.clone()).with_coerce_primitive(true).build_decoder()?;

@@ -5,6 +5,7 @@ pub mod cluster;
 mod command;
 mod describe;
 pub mod job;
+pub mod lifecycle;
 pub mod log;
 mod merge;
 mod optimize;

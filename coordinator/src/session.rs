@@ -58,7 +58,7 @@ pub struct Session {
     pub(crate) memo: RefCell<sql::Memo>,
     engine: OnceCell<Engine>,
     warn: Box<dyn Fn(String)>,
-    jobs_run: usize,
+    pub(crate) jobs_run: usize,
 }
 
 impl Session {
@@ -155,6 +155,7 @@ impl Session {
                 self.engine.take();
                 Ok(Outcome::Nothing)
             }
+            Statement::Lifecycle(statement) => self.lifecycle(source, statement),
             Statement::Create(create) => self.job(source, &create.table, &create),
             Statement::Insert(insert) => self.job(source, &insert.table, &insert),
             Statement::Merge(merge) => self.job(source, &merge.table, &*merge),
@@ -162,7 +163,7 @@ impl Session {
         }
     }
 
-    fn job(&mut self, source: &Source, table: &TableName, job: &dyn Job) -> Result<Outcome> {
+    pub(crate) fn job(&mut self, source: &Source, table: &TableName, job: &dyn Job) -> Result<Outcome> {
         if matches!(table, TableName::Named(parts) if parts.len() == 1)
             && self.views.contains_key(&table.default_alias())
         {
@@ -177,7 +178,7 @@ impl Session {
             return Ok(Outcome::Nothing);
         }
         let result = job::run(self, source, job, &self.locate(table)?, self.jobs_run, self.digest(source)?)?;
-        if job.name() != "OPTIMIZE" && self.settings.is(&settings::TXN_AUTO_RESET, "true") {
+        if job.takes_txn() && self.settings.is(&settings::TXN_AUTO_RESET, "true") {
             self.settings.reset(&settings::TXN_VERSION);
         }
         Ok(Outcome::Job(result))

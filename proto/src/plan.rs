@@ -19,6 +19,9 @@ pub struct Plan {
     pub tasks: Vec<Task>,
     /// Files that leave the table without being read.
     pub dropped: Vec<Arc<Add>>,
+    /// Files that enter the table without being written. A plan with any also has `metadata`.
+    #[serde(default)]
+    pub added: Vec<Arc<Add>>,
     /// Also drop the files of every partition that the tasks write to.
     pub replaces_partitions: bool,
     pub reads: ReadSet,
@@ -64,6 +67,8 @@ pub enum JobKind {
     Update,
     Delete,
     Optimize,
+    /// It changes the table's definition or its list of files, and computes no rows.
+    Lifecycle,
 }
 
 /// How the commit describes itself.
@@ -72,6 +77,9 @@ pub struct Operation {
     pub kind: JobKind,
     pub name: String,
     pub parameters: BTreeMap<String, String>,
+    /// Of a [`JobKind::Lifecycle`] job, which knows them once it has planned.
+    #[serde(default)]
+    pub metrics: Vec<(String, u64)>,
 }
 
 impl Operation {
@@ -79,6 +87,7 @@ impl Operation {
         Self {
             kind,
             name: name.into(),
+            metrics: Vec::new(),
             parameters: parameters.into_iter().map(|(name, value)| (name.into(), value)).collect(),
         }
     }

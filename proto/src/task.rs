@@ -53,6 +53,8 @@ pub enum Task {
     Cluster { files: Vec<Arc<Add>>, by: Vec<ColumnPath>, outputs: usize },
     /// Applies updates and deletes, given by row position.
     Rewrite { files: Vec<TouchedFile>, effects: Vec<Effect> },
+    /// Copies files of another table, given by absolute paths.
+    Copy { files: Vec<Arc<Add>> },
     /// Writes stored rows as new files.
     Insert { rows: Vec<StoredRows>, change_feed: bool },
     /// Writes one slice of the job's query as new files.
@@ -65,7 +67,7 @@ impl Task {
         match self {
             Self::Compact { files, .. } | Self::Cluster { files, .. } => files.iter().collect(),
             Self::Rewrite { files, .. } => files.iter().map(|touched| &touched.file).collect(),
-            Self::Insert { .. } | Self::Query { .. } => Vec::new(),
+            Self::Copy { .. } | Self::Insert { .. } | Self::Query { .. } => Vec::new(),
         }
     }
 
@@ -74,7 +76,7 @@ impl Task {
         match self {
             Self::Rewrite { files, .. } => files.iter().flat_map(|touched| &touched.changes).collect(),
             Self::Insert { rows, .. } => rows.iter().collect(),
-            Self::Compact { .. } | Self::Cluster { .. } | Self::Query { .. } => Vec::new(),
+            Self::Compact { .. } | Self::Cluster { .. } | Self::Copy { .. } | Self::Query { .. } => Vec::new(),
         }
     }
 }

@@ -6,6 +6,7 @@ mod ballista;
 mod cluster;
 mod full_disk;
 mod layout;
+mod lifecycle;
 mod model;
 mod sandbox;
 mod simulation;

@@ -65,6 +65,10 @@ pub fn of(resources: &Arc<Resources>, output: &Output, task: &Task) -> Result<Co
             }
         }
         Task::Insert { rows, .. } => cost.encoded = rows.iter().map(|part| part.bytes.end - part.bytes.start).sum(),
+        Task::Copy { files } => {
+            cost.files = files.len() as u64;
+            files.iter().for_each(|add| cost.carry(add.size, true));
+        }
         Task::Query { .. } => {}
     }
     Ok(cost)

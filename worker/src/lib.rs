@@ -31,6 +31,7 @@ pub fn run_task(resources: &Arc<Resources>, output: &Output, task: &Task) -> Res
         Task::Cluster { files, by, outputs } => cluster::run(&target, files, by, *outputs)?,
         Task::Rewrite { files, effects } => rewrite::run(&target, files, effects)?,
         Task::Insert { rows, change_feed } => write::insert(&target, rows::load(resources, rows), *change_feed)?,
+        Task::Copy { files } => write::copy(&target, files)?,
         Task::Query { .. } => return Err(Error::internal("a query task has no input")),
     }
     Ok(target.finish())

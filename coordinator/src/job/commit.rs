@@ -71,6 +71,7 @@ impl Committer<'_> {
                 }
                 verdict = verdict
                     .and_then(|()| conflict::check(&premises, &winner))
+                    .and_then(|()| crate::lifecycle::check_fence(plan, &winner))
                     .and_then(|()| self.abandon_tasks(&winner));
                 stamp.pass(&winner);
             }
@@ -163,7 +164,7 @@ impl Committer<'_> {
             !(removed.is_empty() && work.added.is_empty() && plan.metadata.is_none() && plan.txns.is_empty());
         let result = JobResult {
             version: is_change.then(|| stamp.next_version()),
-            files_added: (work.added.len() + work.masked.len()) as u64,
+            files_added: (work.added.len() + work.masked.len() + plan.added.len()) as u64,
             files_removed: removed.len() as u64,
             bytes_read: result.bytes_read + work.bytes_read + self.bytes_scanned,
             bytes_written: work.bytes_written,
@@ -224,6 +225,7 @@ impl Committer<'_> {
                     .chain(work.masked)
                     .map(|add| Action { add: Some(Arc::new(Add { data_change, ..add })), ..none() }),
             )
+            .chain(plan.added.iter().map(|add| Action { add: Some(add.clone()), ..none() }))
             .chain(work.change_files.into_iter().map(|cdc| Action { cdc: Some(cdc), ..none() }));
         Ok((result, Some(stamp.apply(self.definition, info, actions.collect(), now)?)))
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 pub fn estimate(resources: &Arc<Resources>, plan: &Plan, job_id: &str) -> Result<JobResult> {
     let mut result =
         JobResult { dry_run: true, files_removed: plan.dropped.len() as u64, ..JobResult::planned(plan, job_id) };
+    result.files_added = plan.added.len() as u64;
     let costs = side_by_side(&plan.tasks, 8, |task| dredge_worker::cost::of(resources, &plan.output, task))?;
     for (task, cost) in plan.tasks.iter().zip(costs) {
         result.files_removed += task.replaces().len() as u64;

@@ -14,10 +14,11 @@ mod stash;
 pub mod state;
 
 pub use identity::Identity;
-pub use result::JobResult;
+pub use result::{COLUMN_NOTE, JobResult};
 pub use stash::Stash;
 
 use crate::Session;
+use crate::lifecycle;
 use crate::log::{Definition, Log, Snapshot, properties, write_checkpoint};
 use crate::sql::{Planner, Source};
 use attempt::{Attempt, Recorder};
@@ -48,6 +49,11 @@ pub trait Job {
         false
     }
 
+    /// As in Spark, `txnAppId` and `txnVersion` are for the jobs that write rows.
+    fn takes_txn(&self) -> bool {
+        self.name() != "OPTIMIZE"
+    }
+
     /// The rows that the plan's query tasks write to `table`.
     fn query(&self, _planner: &Planner, _table: &Definition) -> Result<Arc<dyn ExecutionPlan>> {
         Err(Error::internal("this job has no query"))
@@ -73,9 +79,14 @@ impl Planning<'_> {
     }
 }
 
+thread_local! {
+    /// Milliseconds that [`now`] adds on this thread, so that a simulation can let weeks pass.
+    pub static CLOCK_SKEW: std::cell::Cell<i64> = const { std::cell::Cell::new(0) };
+}
+
 /// In milliseconds since the epoch.
 pub fn now() -> i64 {
-    chrono::Utc::now().timestamp_millis()
+    chrono::Utc::now().timestamp_millis() + CLOCK_SKEW.get()
 }
 
 struct Driver<'a> {
@@ -121,8 +132,7 @@ pub fn run(
         (None, None) => None,
         _ => fail!(Request, "set both {} and {}, or neither", settings::TXN_APP_ID.name, settings::TXN_VERSION.name),
     };
-    // As in Spark, the pair makes writes idempotent, and OPTIMIZE writes no data.
-    let txn = txn.filter(|_| job.name() != "OPTIMIZE" && !job.is_idempotent());
+    let txn = txn.filter(|_| job.takes_txn() && !job.is_idempotent());
     let _span = activity::started(&identity, root, job.name());
     let result = Driver { session, source, job, root, identity, journal: None, txn, started }.run(snapshot.clone());
     result.iter().for_each(activity::done);
@@ -311,6 +321,7 @@ impl Driver<'_> {
             }
         };
         let definition = self.definition(attempt)?;
+        lifecycle::check_manifest(&definition)?;
         self.execute(attempt, &definition)?;
         // A long run gives a VACUUM time to strike again.
         while attempt.is_resumed && attempt.forget_lost(self.root)? {
@@ -390,6 +401,12 @@ impl Driver<'_> {
         if let Err(error) = state::sweep(self.root, &attempt.plan.txns, version) {
             self.session.warn(format!("unused files are left behind: {error}"));
         }
+        let refresh = |version| lifecycle::refresh_manifest(&self.session.resources, self.root, definition, version);
+        if let Some(Err(error)) = version.map(refresh) {
+            self.session.warn(format!(
+                "the job is committed, but the manifest is out of date: {error}; run GENERATE symlink_format_manifest"
+            ));
+        }
         if let Some(version) = version
             .filter(|version| *version > 0 && version % properties::checkpoint_interval(&definition.metadata) == 0)
         {
@@ -400,11 +417,14 @@ impl Driver<'_> {
 
     /// The commit stands whether or not this works.
     fn checkpoint(&self, version: Version) {
-        if let Err(error) =
-            Snapshot::required(self.root, Some(version)).and_then(|snapshot| write_checkpoint(&snapshot, now()))
-        {
-            self.session
-                .warn(format!("version {version} is committed, but its checkpoint could not be written: {error}"));
+        let written = Snapshot::required(self.root, Some(version))
+            .and_then(|snapshot| write_checkpoint(&snapshot, now()).map(|()| snapshot))
+            .map_err(|error| error.within("its checkpoint could not be written"));
+        let clean = |snapshot: Arc<Snapshot>| {
+            lifecycle::clean_log(&snapshot, now()).map_err(|error| error.within("the log could not be cleaned up"))
+        };
+        if let Err(error) = written.and_then(clean) {
+            self.session.warn(format!("version {version} is committed, but {error}"));
         }
     }
 }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+/// A note whose key starts with this is also a column of the row.
+pub const COLUMN_NOTE: &str = "column.";
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JobResult {
@@ -56,6 +59,11 @@ impl JobResult {
         }
     }
 
+    /// The columns that only this kind of job has.
+    pub fn own_columns(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.notes.iter().filter_map(|(key, value)| Some((key.strip_prefix(COLUMN_NOTE)?, value.as_str())))
+    }
+
     pub fn num_affected_rows(&self) -> u64 {
         self.num_inserted_rows + self.num_updated_rows + self.num_deleted_rows
     }
@@ -65,29 +73,34 @@ impl JobResult {
         let optional =
             |count: Option<u64>| Arc::new(Int64Array::from(vec![count.map(|count| count as i64)])) as ArrayRef;
         let count = |count: u64| optional(Some(count));
-        Ok(RecordBatch::try_from_iter([
-            ("operation", text(&self.operation)),
-            ("table", text(&self.table)),
-            ("job_id", text(&self.job_id)),
-            ("version", optional(self.version)),
-            ("num_affected_rows", count(self.num_affected_rows())),
-            ("num_inserted_rows", count(self.num_inserted_rows)),
-            ("num_updated_rows", count(self.num_updated_rows)),
-            ("num_deleted_rows", count(self.num_deleted_rows)),
-            ("files_added", count(self.files_added)),
-            ("files_removed", count(self.files_removed)),
-            ("files_read", count(self.files_read)),
-            ("files_skipped", count(self.files_skipped)),
-            ("bytes_read", count(self.bytes_read)),
-            ("bytes_written", count(self.bytes_written)),
-            ("bytes_copied", count(self.bytes_copied)),
-            ("bytes_rewritten", count(self.bytes_written.saturating_sub(self.bytes_copied))),
-            ("bytes_skipped", count(self.bytes_skipped)),
-            ("tasks", count(self.tasks)),
-            ("tasks_reused", count(self.tasks_reused)),
-            ("seconds", Arc::new(Float64Array::from(vec![(self.seconds * 1000.0).round() / 1000.0]))),
-            ("dry_run", Arc::new(BooleanArray::from(vec![self.dry_run]))),
-        ])?)
+        let own = self.own_columns().map(|(name, value)| (name, value.parse().map_or_else(|_| text(value), count)));
+        Ok(RecordBatch::try_from_iter(
+            [
+                ("operation", text(&self.operation)),
+                ("table", text(&self.table)),
+                ("job_id", text(&self.job_id)),
+                ("version", optional(self.version)),
+                ("num_affected_rows", count(self.num_affected_rows())),
+                ("num_inserted_rows", count(self.num_inserted_rows)),
+                ("num_updated_rows", count(self.num_updated_rows)),
+                ("num_deleted_rows", count(self.num_deleted_rows)),
+                ("files_added", count(self.files_added)),
+                ("files_removed", count(self.files_removed)),
+                ("files_read", count(self.files_read)),
+                ("files_skipped", count(self.files_skipped)),
+                ("bytes_read", count(self.bytes_read)),
+                ("bytes_written", count(self.bytes_written)),
+                ("bytes_copied", count(self.bytes_copied)),
+                ("bytes_rewritten", count(self.bytes_written.saturating_sub(self.bytes_copied))),
+                ("bytes_skipped", count(self.bytes_skipped)),
+                ("tasks", count(self.tasks)),
+                ("tasks_reused", count(self.tasks_reused)),
+                ("seconds", Arc::new(Float64Array::from(vec![(self.seconds * 1000.0).round() / 1000.0]))),
+                ("dry_run", Arc::new(BooleanArray::from(vec![self.dry_run]))),
+            ]
+            .into_iter()
+            .chain(own),
+        )?)
     }
 }
 
@@ -96,12 +109,7 @@ pub fn live_rows<'a>(files: impl IntoIterator<Item = &'a Add>) -> u64 {
 }
 
 /// `operationMetrics`, under Delta Spark's names.
-pub fn metrics(
-    plan: &Plan,
-    result: &JobResult,
-    work: &Outcome,
-    removed: &[Arc<Add>],
-) -> BTreeMap<&'static str, String> {
+pub fn metrics(plan: &Plan, result: &JobResult, work: &Outcome, removed: &[Arc<Add>]) -> BTreeMap<String, String> {
     let counts = &plan.counts;
     let mut sizes: Vec<u64> = work.added.iter().map(|add| add.size).collect();
     sizes.sort_unstable();
@@ -141,6 +149,7 @@ pub fn metrics(
         }
         JobKind::Write if removed.is_empty() => written.to_vec(),
         JobKind::Write => [&written[..], &removals].concat(),
+        JobKind::Lifecycle => plan.operation.metrics.iter().map(|(name, value)| (name.as_str(), *value)).collect(),
         JobKind::Delete => [&additions[..], &removals, &deleted, &row_changes, &times].concat(),
         JobKind::Update => {
             [&additions[..], &removals, &[("numUpdatedRows", counts.updated)], &row_changes, &times].concat()
@@ -181,5 +190,5 @@ pub fn metrics(
         .chain(times)
         .collect(),
     };
-    metrics.into_iter().map(|(name, value)| (name, value.to_string())).collect()
+    metrics.into_iter().map(|(name, value)| (name.into(), value.to_string())).collect()
 }

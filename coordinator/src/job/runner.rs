@@ -25,6 +25,7 @@ pub trait Listener {
 pub fn input_bytes(plan: &Plan, task: &Task) -> u64 {
     match task {
         Task::Query { slice, .. } => plan.counts.query.bytes / slice.count as u64,
+        Task::Copy { files } => files.iter().map(|add| add.size).sum(),
         _ => task.replaces().iter().map(|add| add.size).sum(),
     }
 }

@@ -36,7 +36,7 @@ const KNOWN: &[(&str, Takes)] = &[
     ("delta.checkpointPolicy", Takes::OneOf(&["classic", "v2"])),
     ("delta.checkpointRetentionDuration", Takes::Interval),
     ("delta.columnMapping.mode", Takes::OneOf(&["none", "name", "id"])),
-    ("delta.compatibility.symlinkFormatManifest.enabled", Takes::Refused),
+    ("delta.compatibility.symlinkFormatManifest.enabled", FLAG),
     ("delta.dataSkippingNumIndexedCols", Takes::Number(-1..=i32::MAX as i64)),
     ("delta.dataSkippingStatsColumns", Takes::Text),
     ("delta.dataSkippingStringPrefixLength", POSITIVE),

@@ -22,7 +22,7 @@ pub use coerce::has_subquery;
 pub use columns::{parse_column_list, parse_schema};
 pub use datafusion::sql::sqlparser::ast::{Expr, Query, TableFactor};
 pub use engine::{Engine, runtime};
-pub use parse::parse;
+pub use parse::{columns_read, parse};
 pub use planner::Planner;
 pub use relations::Memo;
 pub use rewrite::cast_to;

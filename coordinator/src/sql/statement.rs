@@ -12,6 +12,7 @@ pub enum Statement {
     Show(Option<String>),
     DescribeHistory(TableName, Option<u64>),
     DescribeDetail(TableName),
+    Lifecycle(crate::lifecycle::Lifecycle),
     CreateView {
         name: String,
         query: Box<Query>,
@@ -26,7 +27,8 @@ pub enum Statement {
 
 impl Statement {
     pub fn is_job(&self) -> bool {
-        matches!(self, Self::Create(_) | Self::Insert(_) | Self::Merge(_) | Self::Optimize(_))
+        matches!(self, Self::Lifecycle(statement) if statement.writes())
+            || matches!(self, Self::Create(_) | Self::Insert(_) | Self::Merge(_) | Self::Optimize(_))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reading data files, whoever wrote them, into the table's physical types.
 
 mod file;
+mod footer_stats;
 mod group;
 pub mod infer;
 mod pages;
@@ -44,7 +45,7 @@ impl Table {
         self.bytes_read.swap(0, Relaxed)
     }
 
-    fn count_read(&self, bytes: u64) {
+    pub(crate) fn count_read(&self, bytes: u64) {
         self.bytes_read.fetch_add(bytes, Relaxed);
     }
 

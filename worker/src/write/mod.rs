@@ -2,6 +2,7 @@
 //! and row groups (`rolling`), and encoded or copied column by column (`column`) into a `file`.
 
 mod column;
+mod copy;
 mod encoding;
 mod file;
 mod nulls;
@@ -11,6 +12,7 @@ mod target;
 mod text;
 
 pub use column::{Chunks, ColumnEncoder};
+pub use copy::{COPY_MARK, copy};
 pub use file::FileWriter;
 pub use nulls::check_not_null;
 pub use partitioned::PartitionedWriter;

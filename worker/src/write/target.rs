@@ -67,16 +67,16 @@ impl Target {
 
     /// A path for a new file, noted so that a failure removes it.
     pub(super) fn new_path(&self, values: &NullableMap) -> String {
+        self.marked_path(values, FILE_MARK)
+    }
+
+    pub(super) fn marked_path(&self, values: &NullableMap, mark: &str) -> String {
         let partition = match self.output.random_prefix {
             0 => partition::folder(values, &self.table.shape),
             length => Alphanumeric.sample_string(&mut rand::rng(), length) + "/",
         };
-        let path = format!(
-            "{}{partition}{FILE_MARK}{}-{}.parquet",
-            self.folder,
-            self.output.stem,
-            uuid::Uuid::new_v4().simple()
-        );
+        let path =
+            format!("{}{partition}{mark}{}-{}.parquet", self.folder, self.output.stem, uuid::Uuid::new_v4().simple());
         self.outcome().written.push(path.clone());
         path
     }

@@ -27,6 +27,9 @@ impl Reader<'_> {
             if_exists = IfExists::Keep;
         }
         let table = self.table()?;
+        if let Some(clone) = self.cloning(&table, if_exists)? {
+            return Ok(Statement::Lifecycle(clone));
+        }
         let columns =
             if self.sees_token(&Token::LParen) && !self.sees_query() { self.list(Self::column)? } else { Vec::new() };
         let mut create = Create {
@@ -119,7 +122,7 @@ impl Reader<'_> {
     }
 
     pub(super) fn property(&mut self) -> Result<(String, String)> {
-        let name = self.string().or_else(|_| self.path().map(|parts| parts.join(".")))?;
+        let name = self.property_name()?;
         let _ = self.parser.consume_token(&Token::Eq);
         let sign = if self.parser.consume_token(&Token::Minus) { "-" } else { "" };
         match self.parser.peek_token().token {

@@ -1,7 +1,11 @@
 //! Statements. `sqlparser` supplies the tokens, and parses the queries and expressions within.
 
+mod alter;
 mod changes;
 mod create;
+mod lifecycle;
+
+pub use alter::columns_read;
 
 use super::{Optimize, Predicate, Query, Source, Statement, TableName};
 use datafusion::sql::sqlparser::ast::Ident;
@@ -9,8 +13,8 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use dredge_common::{Error, Result};
 
-const STATEMENTS: &str =
-    "SELECT, INSERT, MERGE, UPDATE, DELETE, CREATE, REPLACE, OPTIMIZE, DESCRIBE, EXPLAIN, SET or RESET";
+const STATEMENTS: &str = "SELECT, INSERT, MERGE, UPDATE, DELETE, CREATE, REPLACE, ALTER, TRUNCATE, DROP, OPTIMIZE, VACUUM, RESTORE, CONVERT, \
+    GENERATE, DESCRIBE, SHOW, EXPLAIN, SET or RESET";
 
 pub(super) struct Reader<'a> {
     pub source: &'a Source,
@@ -174,7 +178,7 @@ impl<'a> Reader<'a> {
         } else if self.takes("RESET") {
             Ok(Statement::Set(self.path()?.join("."), None))
         } else {
-            Err(self.expected(STATEMENTS))
+            self.lifecycle()?.map(Statement::Lifecycle).ok_or_else(|| self.expected(STATEMENTS))
         }
     }
 
@@ -194,7 +198,7 @@ impl<'a> Reader<'a> {
         if self.takes("DETAIL") {
             return self.table().map(Statement::DescribeDetail);
         } else if !self.takes("HISTORY") {
-            return Err(self.expected("HISTORY or DETAIL"));
+            return self.description().map(Statement::Lifecycle);
         }
         let table = self.table()?;
         let limit = self.takes("LIMIT").then(|| self.read(Parser::parse_literal_uint)).transpose()?;

@@ -1,0 +1,90 @@
+//! A table's files: which of those in its folder are its own, and whether those that it names are there.
+
+use dredge_common::storage::{Entry, Location, encode_path};
+use dredge_common::{Result, deletion, fail};
+use dredge_proto::{Add, Version};
+use dredge_worker::{Resources, side_by_side};
+use rayon::prelude::*;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+pub fn bytes(files: &[Arc<Add>]) -> u64 {
+    files.iter().map(|add| add.size).sum()
+}
+
+pub fn io_threads(resources: &Resources, root: &Location) -> usize {
+    if root.is_remote() { 32 } else { resources.threads }
+}
+
+/// The folders that lead to a file, from the outermost.
+pub fn folders_of(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('/').map(move |(end, _)| &name[..end])
+}
+
+/// The folders within a table that are tables themselves, or are being made into one.
+#[derive(Default)]
+pub struct Nested(pub BTreeSet<String>);
+
+impl Nested {
+    pub fn among(files: &[Entry]) -> Self {
+        let folder = |file: &Entry| {
+            ["/_delta_log/", "/_dredge/"]
+                .iter()
+                .find_map(|mark| file.name.split_once(mark))
+                .map(|(folder, _)| folder.into())
+        };
+        Self(files.iter().filter_map(folder).collect())
+    }
+
+    pub fn holds(&self, name: &str) -> bool {
+        folders_of(name).any(|folder| self.0.contains(folder))
+    }
+}
+
+/// Leaves out what a listing reached through a symbolic link: it lies elsewhere, or has another name too.
+pub fn without_links(root: &Location, files: Vec<Entry>) -> Vec<Entry> {
+    let real = root.resolved();
+    let is_direct = |file: &Entry| {
+        let folder = file.name.rsplit_once('/').map(|(folder, _)| folder);
+        let expected = |folder: &str| format!("{}/{folder}", real.trim_end_matches('/'));
+        folder.is_none_or(|folder| root.join(folder).resolved() == expected(folder))
+    };
+    files.into_par_iter().filter(is_direct).collect()
+}
+
+/// As Hadoop spells it: a URL with a scheme, and not encoded.
+pub fn url(file: &Location) -> String {
+    let address = file.to_string();
+    if address.starts_with('/') { format!("file:{address}") } else { address }
+}
+
+/// A file's absolute path, as a log spells it.
+pub fn logged_url(file: &Location) -> String {
+    let url = url(file);
+    let after_scheme = if url.starts_with("file:") { 0 } else { url.find("://").map_or(0, |at| at + 3) };
+    let (base, path) = url.split_at(after_scheme + url[after_scheme..].find('/').unwrap_or(0));
+    format!("{base}{}", encode_path(path))
+}
+
+/// Fails if a data file or a deletion vector of some version is gone.
+pub fn check_present(resources: &Resources, root: &Location, version: Version, files: &[Arc<Add>]) -> Result<()> {
+    let mut paths: BTreeSet<String> = files.iter().map(|add| add.path.clone()).collect();
+    for vector in files.iter().filter_map(|add| add.deletion_vector.as_ref()) {
+        paths.extend(deletion::path(vector)?);
+    }
+    let missing = side_by_side(paths, io_threads(resources, root), |path| {
+        resources.control.check()?;
+        let file = resources.stores.logged(root, &path)?;
+        Ok(file.stat()?.is_none().then_some(file))
+    })?;
+    let missing: Vec<Location> = missing.into_iter().flatten().collect();
+    match missing.first() {
+        None => Ok(()),
+        Some(first) => fail!(
+            Request,
+            "version {version} of {root} can no longer be read, since its files were vacuumed: {} missing, among \
+             them {first}. Choose a later version",
+            missing.len()
+        ),
+    }
+}
