@@ -66,13 +66,13 @@ fn origin(add: &Add) -> String {
 /// The table's files that are still true copies of wanted ones, and the wanted ones that have none.
 fn match_copies(current: &[Arc<Add>], wanted: Vec<Arc<Add>>) -> (Vec<Arc<Add>>, Vec<Arc<Add>>) {
     let copies: HashMap<&str, &Arc<Add>> = current.iter().filter_map(|add| Some((add.tag(ORIGIN_TAG)?, add))).collect();
+    // A job on the clone may have hidden rows of a copy, or passed its tags on to a new file.
+    let marks = |add: &Add| (add.size, add.modification_time, add.deleted_rows());
     let (mut kept, mut missing) = (Vec::new(), Vec::new());
     for mut add in wanted {
         let origin = origin(&add);
         match copies.get(origin.as_str()) {
-            Some(&copy) if (copy.size, copy.deleted_rows()) == (add.size, add.deleted_rows()) => {
-                kept.push(copy.clone())
-            }
+            Some(&copy) if marks(copy) == marks(&add) => kept.push(copy.clone()),
             _ => {
                 Arc::make_mut(&mut add).tags.get_or_insert_default().insert(ORIGIN_TAG.into(), Some(origin));
                 missing.push(add);

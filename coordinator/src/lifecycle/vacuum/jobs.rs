@@ -92,7 +92,7 @@ pub fn survey(snapshot: &Snapshot, listing: &[Entry], now: i64, before: i64) -> 
             Journal::Empty => newest > before,
             Journal::Unreadable => newest > before.min(cutoff(now, retention)),
             Journal::Planned(plan) => {
-                let started = plan.inputs.clock / 1000;
+                let started = files.iter().map(|file| file.modified).fold(plan.inputs.clock / 1000, i64::min);
                 let is_fresh = started > cutoff(now, retention / 2);
                 let stays = newest > before || (is_fresh && is_undisturbed(snapshot, folder, &plan)?);
                 if stays {

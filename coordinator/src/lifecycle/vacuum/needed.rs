@@ -71,6 +71,10 @@ impl Needed {
     /// Everything that a commit brings in.
     pub fn keep_new(&mut self, commit: &Commit) -> Result<()> {
         commit.adds().try_for_each(|add| self.keep(&add.path, add.deletion_vector.as_deref()))?;
+        self.keep_changes(commit)
+    }
+
+    fn keep_changes(&mut self, commit: &Commit) -> Result<()> {
         commit.actions.iter().filter_map(|action| action.cdc.as_ref()).try_for_each(|cdc| self.keep(&cdc.path, None))
     }
 
@@ -108,7 +112,7 @@ impl Needed {
             let time = commit_time(&commit, commits[&commit.version].modified);
             commit.removes().try_for_each(|remove| self.keep_removed(remove, time, before))?;
             if time > before {
-                self.keep_new(&commit)?;
+                self.keep_changes(&commit)?;
             }
         }
         // A nested table may be a shallow clone of this one. If it cannot be read, it can need nothing.
