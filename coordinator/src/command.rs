@@ -10,7 +10,7 @@ use dredge_proto::api::SubmitRequest;
 use dredge_proto::api::submit_request::Command;
 use dredge_worker::Resources;
 
-fn single(statement: String) -> Result<String> {
+pub(crate) fn single(statement: String) -> Result<String> {
     if sql::split(&statement)?.len() > 1 {
         fail!(Request, "a condition or a list of columns cannot hold a semicolon");
     }
@@ -55,16 +55,9 @@ impl Session {
             }
             Some(Command::Merge(merge)) => {
                 let table = self.table_argument(&merge.table)?;
-                single(
-                    Upsert {
-                        table,
-                        source: merge.source,
-                        keys: merge.on,
-                        sequence_by: merge.sequence_by,
-                        delete_when: merge.delete_when,
-                    }
-                    .to_sql(self)?,
-                )?
+                let (sequence_by, delete_when) = (merge.sequence_by, merge.delete_when);
+                return Upsert { table, source: merge.source, keys: merge.on, sequence_by, delete_when }
+                    .run(self, take);
             }
         };
         self.run(&script, take)

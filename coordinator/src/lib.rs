@@ -4,6 +4,7 @@
 pub mod cluster;
 mod command;
 mod describe;
+pub mod ingest;
 pub mod job;
 pub mod lifecycle;
 pub mod log;

@@ -158,6 +158,9 @@ impl Session {
             Statement::Lifecycle(statement) => self.lifecycle(source, statement),
             Statement::Create(create) => self.job(source, &create.table, &create),
             Statement::Insert(insert) => self.job(source, &insert.table, &insert),
+            Statement::Copy(copy) => {
+                self.job(source, &copy.target.table, &*copy).and_then(|job| copy.concluded(self, job))
+            }
             Statement::Merge(merge) => self.job(source, &merge.table, &*merge),
             Statement::Optimize(optimize) => self.job(source, &optimize.table, &*optimize),
         }

@@ -2,6 +2,7 @@
 //! journal records. These are serialised as JSON; the job API is gRPC.
 
 mod actions;
+mod dialect;
 mod filter;
 mod map;
 mod plan;
@@ -18,6 +19,7 @@ pub mod etcd {
 }
 
 pub use actions::*;
+pub use dialect::*;
 pub use filter::*;
 pub use map::*;
 pub use plan::*;

@@ -25,6 +25,9 @@ pub struct Layout {
     pub row_tracking: Option<(String, String)>,
     /// Partition values are stored in the files too.
     pub stores_partitions: bool,
+    /// Of landing files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dialect: Option<Box<crate::Dialect>>,
 }
 
 /// Everything needed to write a table's data files.

@@ -5,6 +5,7 @@
 mod ballista;
 mod cluster;
 mod full_disk;
+mod ingest;
 mod layout;
 mod lifecycle;
 mod model;

@@ -34,8 +34,8 @@ fn keys_order_and_digits_follow_the_table() {
 #[test]
 fn what_would_lose_or_double_a_row_is_refused() {
     let cases = [
-        ("s.csv", "id,seq,amount\n1,1,\"2\n3,1,4\n", "line 2 is never closed"),
-        ("s.csv", "id,seq,amount\n1,1\n", "line 2 has 2 fields"),
+        ("s.csv", "id,seq,amount\n1,1,\"2\n3,1,4\n", "line 2: a quote is never closed"),
+        ("s.csv", "id,seq,amount\n1,1\n", "line 2: it has 2 fields"),
         ("s.csv", "id,seq,amount\n5,1,1\n5,2,2\n", "id = 5"),
         ("s.json", r#"{"id": "1", "seq": 1.7, "amount": 1}"#, "column `seq`"),
     ];

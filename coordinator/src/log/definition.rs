@@ -50,6 +50,7 @@ impl Definition {
             stores_partitions: active("icebergCompatV1", "delta.enableIcebergCompatV1")
                 || active("icebergCompatV2", "delta.enableIcebergCompatV2")
                 || features::supports(&protocol, "materializePartitionColumns"),
+            dialect: None,
         };
         let domain = domains.into_iter().find(|domain| domain.domain == CLUSTERING_DOMAIN && !domain.removed);
         let state = domain.and_then(|domain| serde_json::from_str::<serde_json::Value>(&domain.configuration).ok());

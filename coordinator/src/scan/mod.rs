@@ -10,7 +10,7 @@ mod selection;
 
 pub use feed::Feed;
 pub use filter::{Translator, partition_filter};
-pub use plain::PlainFiles;
+pub use plain::{PlainFiles, partition_values};
 pub use provider::{FILE_COLUMN, POSITION_COLUMN, Provider};
 pub use range::Range;
 pub use selection::{Selection, coverage, whole_table};

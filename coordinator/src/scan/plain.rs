@@ -9,6 +9,7 @@ use dredge_common::{Error, Kind, Result, fail, partition};
 use dredge_proto::{Add, Format, Layout, NullableMap};
 use dredge_worker::read::infer;
 use dredge_worker::side_by_side;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub struct PlainFiles {
@@ -33,7 +34,8 @@ fn fits(path: &str, pattern: &str) -> bool {
     }
 }
 
-fn partition_values(path: &str) -> Vec<(String, Option<String>)> {
+/// Of the folders named `column=value` in a path.
+pub fn partition_values(path: &str) -> Vec<(String, Option<String>)> {
     let folders = path.rsplit_once('/').map_or("", |(folders, _)| folders).split('/');
     let value = |text: &str| (text != partition::NULL_FOLDER).then(|| decode_path(text));
     folders.filter_map(|folder| folder.split_once('=')).map(|(name, text)| (decode_path(name), value(text))).collect()
@@ -65,29 +67,34 @@ fn adopt(inferred: &mut Type, declared: &Type) {
 }
 
 impl PlainFiles {
-    pub fn find(location: &Location, format: Format) -> Result<Self> {
+    /// The folder at or above a file, a folder or a pattern, and the files that this stands for. Those of a Delta
+    /// table include removed rows, so they may have to be left out.
+    pub fn list(location: &Location, avoids_tables: bool) -> Result<(Location, Vec<Entry>)> {
+        if let Some(entry) = location.stat()? {
+            let (folder, name) = location.split();
+            return Ok((folder, vec![Entry { name: name.into(), ..entry }]));
+        }
         let (mut folder, mut pattern) = (location.clone(), String::new());
-        let entries = if let Some(entry) = location.stat()? {
-            let (parent, name) = location.split();
-            folder = parent;
-            vec![Entry { name: name.into(), ..entry }]
-        } else {
-            while folder.to_string().contains('*') {
-                let (parent, name) = folder.split();
-                (pattern, folder) = (format!("{name}/{pattern}"), parent);
-            }
-            let mut entries = folder.list("")?;
-            if entries.iter().any(|entry| entry.name.starts_with("_delta_log/"))
-                && format == Format::Parquet
-                && pattern.is_empty()
-            {
-                fail!(Request, "{location} is a Delta table, and its files include removed rows; read it as delta.`…`");
-            }
-            entries.retain(|entry| {
-                !is_hidden(&entry.name) && (pattern.is_empty() || fits(&entry.name, pattern.trim_end_matches('/')))
-            });
-            entries
-        };
+        while folder.to_string().contains('*') {
+            let (parent, name) = folder.split();
+            (pattern, folder) = (format!("{name}/{pattern}"), parent);
+        }
+        let mut entries = folder.list("")?;
+        let logs = entries.iter().filter(|_| avoids_tables).filter_map(|entry| entry.name.split_once("_delta_log/"));
+        let tables: BTreeSet<String> = logs.map(|(table, _)| table.into()).collect();
+        if tables.contains("") {
+            fail!(Request, "{folder} is a Delta table, and its files include removed rows; read it as delta.`…`");
+        }
+        entries.retain(|entry| {
+            !is_hidden(&entry.name)
+                && (pattern.is_empty() || fits(&entry.name, pattern.trim_end_matches('/')))
+                && !tables.iter().any(|table| table.ends_with('/') && entry.name.starts_with(table))
+        });
+        Ok((folder, entries))
+    }
+
+    pub fn find(location: &Location, format: Format) -> Result<Self> {
+        let (folder, entries) = Self::list(location, format == Format::Parquet && !location.to_string().contains('*'))?;
         if entries.is_empty() {
             fail!(Request, "there is no file at {location}");
         }

@@ -20,6 +20,7 @@ pub enum Statement {
     },
     Create(Create),
     Insert(Insert),
+    Copy(Box<crate::ingest::Ingest>),
     /// Also UPDATE and DELETE.
     Merge(Box<Merge>),
     Optimize(Box<Optimize>),
@@ -28,7 +29,7 @@ pub enum Statement {
 impl Statement {
     pub fn is_job(&self) -> bool {
         matches!(self, Self::Lifecycle(statement) if statement.writes())
-            || matches!(self, Self::Create(_) | Self::Insert(_) | Self::Merge(_) | Self::Optimize(_))
+            || matches!(self, Self::Create(_) | Self::Insert(_) | Self::Copy(_) | Self::Merge(_) | Self::Optimize(_))
     }
 }
 

@@ -1,43 +1,74 @@
 //! The schema of plain files. Every row is looked at, and a type is chosen only if it loses nothing:
 //! `007` is a string, and `0.10` a decimal.
 
-use super::text::{self, malformed};
+use super::text::values::{self, Misfit};
+use super::text::{self, Records, json, malformed};
 use super::{Prefetch, footer};
 use dredge_common::schema::{Field, Schema, Type, find};
 use dredge_common::storage::Location;
 use dredge_common::{Result, value};
-use dredge_proto::Format;
-use serde_json::Value;
+use dredge_proto::{Dialect, Format};
+
+/// Of objects and arrays in a JSON record, itself included.
+const NESTING: usize = 32;
+/// Of the different keys at one place in a file's JSON records.
+const KEYS: usize = 10_000;
 
 /// Columns that hold nothing but nulls have the type `Void`.
 pub fn schema(file: &Location, size: u64, format: Format) -> Result<Schema> {
-    match format {
-        Format::Parquet => Schema::from_arrow(footer(file, size, Prefetch::Footer)?.0.schema().fields()),
-        Format::Csv { header, skips_empty_rows } => {
-            let (names, records) = text::csv(file, size, header, skips_empty_rows)?;
-            let mut fields: Vec<Field> = Vec::new();
-            for name in names {
-                if find(&fields, &name).is_some() {
-                    return Err(malformed(file, format!("its header names the column `{name}` twice")));
-                }
-                fields.push(Field::new(name, Type::Void));
+    schema_in(file, size, format, &Dialect::default(), &[])
+}
+
+/// `known` are the columns of the table that the file goes to, if it has any yet.
+pub fn schema_in(file: &Location, size: u64, format: Format, dialect: &Dialect, known: &[Field]) -> Result<Schema> {
+    if format == Format::Parquet {
+        return Schema::from_arrow(footer(file, size, Prefetch::Footer)?.0.schema().fields());
+    }
+    let mut records = Records::open(file, size, format, dialect, known)?;
+    let mut fields: Vec<Field> = match &records {
+        Records::Csv(csv) => csv.names.iter().map(|name| Field::new(name, Type::Void)).collect(),
+        Records::Json(_) => Vec::new(),
+    };
+    while let Some(record) = records.next()? {
+        if let Some(fault) = &record.fault {
+            match dialect.keeps_malformed {
+                true => continue,
+                false => return Err(malformed(file, format!("line {}: {fault}", record.line))),
             }
-            for record in records {
-                for (field, text) in fields.iter_mut().zip(&record?).filter(|(field, _)| field.kind != Type::String) {
-                    field.kind = wider(&field.kind, &of_text(text.trim())).unwrap_or(Type::String);
-                }
-            }
-            Ok(Schema(fields))
+        } else if format == Format::Json {
+            add_members(&mut fields, &record.text, 1, dialect)
+                .map_err(|cause| malformed(file, format!("line {}: {cause}", record.line)))?;
+            continue;
         }
-        Format::Json => {
-            let mut kind = Type::Struct(Vec::new());
-            for (index, record) in text::json(file, size)?.enumerate() {
-                let value = serde_json::from_str(record?.get()).map_err(|error| error.to_string());
-                let widened = value.and_then(|value| add_json(&mut kind, &value));
-                widened.map_err(|cause| malformed(file, format!("record {}: {cause}", index + 1)))?;
-            }
-            Ok(Schema(if let Type::Struct(fields) = kind { fields } else { Vec::new() }))
+        for (position, field) in fields.iter_mut().enumerate().filter(|(_, field)| field.kind != Type::String) {
+            let seen =
+                text::field(&record, position, dialect).map_or(Type::Void, |text| of_field(text.trim(), dialect));
+            field.kind = wider(&field.kind, &seen).unwrap_or(Type::String);
         }
+    }
+    fields.retain(|field| !field.name.is_empty());
+    Ok(Schema(fields))
+}
+
+/// A table outlives its first files, so their numbers get the roomiest types.
+fn of_field(text: &str, dialect: &Dialect) -> Type {
+    if !dialect.is_landing {
+        return of_text(text);
+    }
+    match values::number(text, dialect).map_or(Type::String, |number| of_text(&number)) {
+        Type::Integer => Type::Long,
+        Type::Decimal(_, 0) => Type::Decimal(38, 0),
+        Type::Decimal(..) => Type::Double,
+        Type::String if ["NaN", "Infinity", "-Infinity", "inf", "-inf"].contains(&text) => Type::Double,
+        Type::String if text.contains(['+', '-']) && text.contains(['e', 'E']) && text.parse::<f64>().is_ok() => {
+            Type::Double
+        }
+        Type::String => match values::time(text, dialect) {
+            Ok(_) | Err(Misfit::DateOrder) if text.contains(':') => Type::Timestamp,
+            Ok(_) | Err(Misfit::DateOrder) => Type::Date,
+            Err(_) => Type::String,
+        },
+        other => other,
     }
 }
 
@@ -109,38 +140,57 @@ pub fn union(a: &[Field], b: &[Field]) -> Result<Vec<Field>, String> {
     Ok(fields)
 }
 
-fn add_json(kind: &mut Type, value: &Value) -> Result<(), String> {
-    let seen = match value {
-        Value::Null => return Ok(()),
-        Value::Bool(_) => Type::Boolean,
-        Value::Number(number) if number.is_i64() => Type::Long,
-        Value::Number(number) if number.is_u64() => Type::Decimal(20, 0),
-        Value::Number(_) => Type::Double,
-        Value::String(_) => Type::String,
-        Value::Array(_) => Type::Array { element: Type::Void.into(), nullable: true },
-        Value::Object(_) => Type::Struct(Vec::new()),
+fn add_members(fields: &mut Vec<Field>, object: &str, depth: usize, dialect: &Dialect) -> Result<(), String> {
+    // Reading marks the record as malformed in its turn.
+    let members =
+        json::members(object).or_else(|cause| if dialect.keeps_malformed { Ok(Vec::new()) } else { Err(cause) })?;
+    let mut likely = 0;
+    for (name, value) in &members {
+        let exact = (likely..fields.len()).chain(0..likely).find(|position| fields[*position].name == *name);
+        let is_respelled =
+            |(other, _): &(std::borrow::Cow<str>, &str)| other != name && other.to_lowercase() == name.to_lowercase();
+        let position = match exact.or_else(|| find(fields, name)) {
+            Some(_) if exact.is_none() && !dialect.is_landing && members.iter().any(is_respelled) => {
+                return Err(format!("the key `{name}` is also spelled in another letter case"));
+            }
+            Some(position) => position,
+            None if name.is_empty() => continue,
+            None if fields.len() == KEYS => {
+                return Err(format!("its objects have over {KEYS} different keys; declare a `schema` with a MAP"));
+            }
+            None => {
+                fields.push(Field::new(name.as_ref(), Type::Void));
+                fields.len() - 1
+            }
+        };
+        add_json(&mut fields[position].kind, value, depth, dialect)?;
+        likely = position + 1;
+    }
+    Ok(())
+}
+
+/// Values that no one type holds are kept as their JSON text. So is what lies too deep.
+fn add_json(kind: &mut Type, value: &str, depth: usize, dialect: &Dialect) -> Result<(), String> {
+    let seen = match value.bytes().next() {
+        None | Some(b'n') => return Ok(()),
+        Some(b't' | b'f') => Type::Boolean,
+        Some(b'[') if depth < NESTING => Type::Array { element: Type::Void.into(), nullable: true },
+        Some(b'{') if depth < NESTING => Type::Struct(Vec::new()),
+        Some(b'"' | b'[' | b'{') => Type::String,
+        _ if value.parse::<i64>().is_ok() => Type::Long,
+        _ if value.contains(['.', 'e', 'E']) => Type::Double,
+        _ if value.parse::<u64>().is_ok() && !dialect.is_landing => Type::Decimal(20, 0),
+        _ if value.len() <= 38 => Type::Decimal(38, 0),
+        _ => Type::String,
     };
     if *kind == Type::Void {
         *kind = seen.clone();
     }
-    match (&mut *kind, value) {
-        (Type::Array { element, .. }, Value::Array(values)) => {
-            values.iter().try_for_each(|value| add_json(element, value))
+    match (&mut *kind, &seen) {
+        (Type::Array { element, .. }, Type::Array { .. }) => {
+            json::elements(value)?.into_iter().try_for_each(|value| add_json(element, value, depth + 1, dialect))
         }
-        (Type::Struct(fields), Value::Object(members)) => members.iter().try_for_each(|(name, value)| {
-            let position = match fields.iter().position(|field| field.name == *name) {
-                Some(position) => position,
-                None if find(fields, name).is_some() => {
-                    return Err(format!("the key `{name}` is also spelled in another letter case"));
-                }
-                None => {
-                    fields.push(Field::new(name, Type::Void));
-                    fields.len() - 1
-                }
-            };
-            add_json(&mut fields[position].kind, value).map_err(|cause| format!("`{name}`: {cause}"))
-        }),
-        (kind, _) if kind.is_nested() || seen.is_nested() => Err(format!("it was {kind} before, and now is {seen}")),
+        (Type::Struct(fields), Type::Struct(_)) => add_members(fields, value, depth + 1, dialect),
         (kind, _) => {
             *kind = wider(kind, &seen).unwrap_or(Type::String);
             Ok(())

@@ -10,7 +10,7 @@ mod unicode;
 
 pub use file::{DataFile, Prefetch, footer, parse_footer};
 pub use group::{Group, Pieces, Rows};
-pub use unicode::as_utf8;
+pub use unicode::{as_utf8, encoding};
 
 use crate::Resources;
 use dredge_common::Result;
@@ -26,6 +26,7 @@ pub struct Table {
     pub resources: Arc<Resources>,
     pub root: Location,
     pub shape: Shape,
+    dialect: dredge_proto::Dialect,
     bytes_read: AtomicU64,
 }
 
@@ -36,6 +37,7 @@ impl Table {
             resources: resources.clone(),
             root,
             shape: Shape::new(layout)?,
+            dialect: layout.dialect.as_deref().cloned().unwrap_or_default(),
             bytes_read: AtomicU64::new(0),
         }))
     }

@@ -1,46 +1,59 @@
-//! Byte order marks, and UTF-16.
+//! From the bytes of a text file to UTF-8.
 
+use dredge_common::fail;
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use std::io::{BufRead, BufReader, Cursor, Error, ErrorKind, Read, Result};
 
-/// Drops a byte order mark, and converts UTF-16 that has one.
-pub fn as_utf8(mut bytes: impl Read + Send + 'static) -> Result<Box<dyn Read + Send>> {
-    let mut head = Vec::new();
-    bytes.by_ref().take(3).read_to_end(&mut head)?;
-    let (mark, unit): (usize, Option<Unit>) = match head[..] {
-        [0xef, 0xbb, 0xbf] => (3, None),
-        [0xff, 0xfe, ..] => (2, Some(u16::from_le_bytes)),
-        [0xfe, 0xff, ..] => (2, Some(u16::from_be_bytes)),
-        _ => (0, None),
-    };
-    let rest = Cursor::new(head.split_off(mark)).chain(bytes);
-    Ok(match unit {
-        Some(unit) => Box::new(Utf16 { bytes: BufReader::new(rest), unit, text: Cursor::default() }),
-        None => Box::new(rest),
-    })
+/// By any of its usual names, such as `windows-1252` or `shift_jis`.
+pub fn encoding(name: &str) -> dredge_common::Result<&'static Encoding> {
+    match Encoding::for_label_no_replacement(name.as_bytes()) {
+        Some(encoding) => Ok(encoding),
+        None => fail!(Request, "there is no encoding '{name}'; some are utf-8, utf-16le, windows-1252 and shift_jis"),
+    }
 }
 
-type Unit = fn([u8; 2]) -> u16;
+/// Drops a byte order mark, and converts UTF-16 that has one.
+pub fn as_utf8(bytes: impl Read + Send + 'static) -> Result<Box<dyn Read + Send>> {
+    decoded(bytes, UTF_8)
+}
 
-struct Utf16<R> {
+/// A byte order mark overrules `assumed`. UTF-8 passes unchecked, so that its reader can name a bad line.
+pub(super) fn decoded(
+    mut bytes: impl Read + Send + 'static,
+    assumed: &'static Encoding,
+) -> Result<Box<dyn Read + Send>> {
+    let mut head = Vec::new();
+    bytes.by_ref().take(3).read_to_end(&mut head)?;
+    let (encoding, mark) = Encoding::for_bom(&head).unwrap_or((assumed, 0));
+    let rest = Cursor::new(head.split_off(mark)).chain(bytes);
+    if encoding == UTF_8 {
+        return Ok(Box::new(rest));
+    }
+    let decoder = Some(encoding.new_decoder_without_bom_handling());
+    Ok(Box::new(Converted { bytes: BufReader::new(rest), decoder, text: Cursor::default() }))
+}
+
+struct Converted<R> {
     bytes: BufReader<R>,
-    unit: Unit,
+    /// `None` after the end.
+    decoder: Option<Decoder>,
     text: Cursor<String>,
 }
 
-impl<R: Read> Read for Utf16<R> {
+impl<R: Read> Read for Converted<R> {
     fn read(&mut self, into: &mut [u8]) -> Result<usize> {
-        if self.text.fill_buf()?.is_empty() {
-            let mut units = Vec::new();
-            // A step never ends between the two halves of a surrogate pair.
-            while !self.bytes.fill_buf()?.is_empty()
-                && (units.len() < 4096 || matches!(units.last(), Some(0xd800..0xdc00)))
-            {
-                let mut pair = [0; 2];
-                self.bytes.read_exact(&mut pair)?;
-                units.push((self.unit)(pair));
+        while self.text.fill_buf()?.is_empty()
+            && let Some(decoder) = &mut self.decoder
+        {
+            let (bytes, mut text) = (self.bytes.fill_buf()?, String::with_capacity(32 << 10));
+            let is_end = bytes.is_empty();
+            let (result, read) = decoder.decode_to_string_without_replacement(bytes, &mut text, is_end);
+            if let DecoderResult::Malformed(..) = result {
+                return Err(Error::new(ErrorKind::InvalidData, format!("it is not {}", decoder.encoding().name())));
             }
-            self.text =
-                Cursor::new(String::from_utf16(&units).map_err(|error| Error::new(ErrorKind::InvalidData, error))?);
+            self.bytes.consume(read);
+            self.text = Cursor::new(text);
+            self.decoder.take_if(|_| is_end);
         }
         self.text.read(into)
     }

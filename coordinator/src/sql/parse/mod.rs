@@ -2,6 +2,7 @@
 
 mod alter;
 mod changes;
+mod copy;
 mod create;
 mod lifecycle;
 
@@ -13,7 +14,7 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use dredge_common::{Error, Result};
 
-const STATEMENTS: &str = "SELECT, INSERT, MERGE, UPDATE, DELETE, CREATE, REPLACE, ALTER, TRUNCATE, DROP, OPTIMIZE, VACUUM, RESTORE, CONVERT, \
+const STATEMENTS: &str = "SELECT, INSERT, COPY INTO, MERGE, UPDATE, DELETE, CREATE, REPLACE, ALTER, TRUNCATE, DROP, OPTIMIZE, VACUUM, RESTORE, CONVERT, \
     GENERATE, DESCRIBE, SHOW, EXPLAIN, SET or RESET";
 
 pub(super) struct Reader<'a> {
@@ -157,6 +158,8 @@ impl<'a> Reader<'a> {
             self.query().map(Statement::Explain)
         } else if self.takes("INSERT") {
             self.insert().map(Statement::Insert)
+        } else if self.takes("COPY INTO") {
+            self.copy().map(|copy| Statement::Copy(copy.into()))
         } else if self.takes("MERGE") {
             self.merge().map(|merge| Statement::Merge(merge.into()))
         } else if self.takes("UPDATE") {
