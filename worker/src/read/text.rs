@@ -26,6 +26,8 @@ pub use columns::extra_column;
 pub(super) use input::Record;
 
 const BATCH_ROWS: usize = 8192;
+/// A sparse record is short, but takes a cell in every column.
+const BATCH_CELLS: usize = 1 << 20;
 const BATCH_BYTES: usize = 8 << 20;
 
 pub fn malformed(file: &Location, cause: impl std::fmt::Display) -> Error {
@@ -56,9 +58,9 @@ impl Records {
         }
     }
 
-    fn batch(&mut self) -> Result<Vec<Record>> {
+    fn batch(&mut self, rows: usize) -> Result<Vec<Record>> {
         let (mut records, mut bytes) = (Vec::new(), 0);
-        while records.len() < BATCH_ROWS
+        while records.len() < rows
             && bytes < BATCH_BYTES
             && let Some(record) = self.next()?
         {
@@ -116,7 +118,8 @@ impl Reader {
     }
 
     fn batch(&mut self) -> Result<Option<RecordBatch>> {
-        let records = self.records.batch()?;
+        let columns = self.table.shape.schema.all_fields().len().max(1);
+        let records = self.records.batch((BATCH_CELLS / columns).clamp(1, BATCH_ROWS))?;
         if records.is_empty() {
             return Ok(None);
         }
