@@ -41,13 +41,17 @@ impl Nested {
     }
 }
 
+/// The address with its symbolic links followed, and no slash at its end.
+pub fn real(location: &Location) -> String {
+    location.resolved().trim_end_matches('/').into()
+}
+
 /// Leaves out what a listing reached through a symbolic link: it lies elsewhere, or has another name too.
 pub fn without_links(root: &Location, files: Vec<Entry>) -> Vec<Entry> {
-    let real = root.resolved();
+    let real_root = real(root);
     let is_direct = |file: &Entry| {
         let folder = file.name.rsplit_once('/').map(|(folder, _)| folder);
-        let expected = |folder: &str| format!("{}/{folder}", real.trim_end_matches('/'));
-        folder.is_none_or(|folder| root.join(folder).resolved() == expected(folder))
+        folder.is_none_or(|folder| real(&root.join(folder)) == format!("{real_root}/{folder}"))
     };
     files.into_par_iter().filter(is_direct).collect()
 }

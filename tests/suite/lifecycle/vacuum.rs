@@ -185,6 +185,10 @@ fn nothing_goes_that_is_not_the_tables_own() {
     let mut sandbox = Sandbox::on_disk();
     sandbox.job("CREATE TABLE t PARTITIONED BY (p) AS SELECT 1 AS k, 'x' AS p; CREATE TABLE other AS SELECT 2 AS k");
     sandbox.job("CREATE TABLE t.inner AS SELECT 3 AS k; CREATE TABLE t.twin SHALLOW CLONE t; UPDATE t SET k = 4");
+    // A live file that is itself a link needs its target.
+    let live = sandbox.path(&format!("t/{}", sandbox.snapshot("t").files[0].path));
+    std::fs::rename(&live, sandbox.path("t/target")).unwrap();
+    symlink(sandbox.path("t/target"), live).unwrap();
     symlink(sandbox.path("other"), sandbox.path("t/outward")).unwrap();
     symlink(sandbox.path("t/p=x"), sandbox.path("t/alias")).unwrap();
     sandbox.root("loose/file").put("x".into()).unwrap();

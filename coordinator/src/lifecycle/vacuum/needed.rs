@@ -1,6 +1,6 @@
 //! The files that retained versions need. In doubt, a file counts as needed.
 
-use crate::lifecycle::files::Nested;
+use crate::lifecycle::files::{Nested, real};
 use crate::log::{Commit, Snapshot};
 use dredge_common::storage::{Entry, decode_path};
 use dredge_common::{Result, deletion};
@@ -122,9 +122,9 @@ impl Needed {
         candidates.retain(|file| !self.holds(&file.name));
         if !root.is_remote() && !candidates.is_empty() {
             // The log may name a symbolic link, whose target is then needed too.
-            let real = format!("{}/", root.resolved().trim_end_matches('/'));
+            let prefix = real(root) + "/";
             let target = |path: &String| {
-                Some(root.join(path).resolved().strip_prefix(&real)?.to_string()).filter(|target| target != path)
+                Some(real(&root.join(path)).strip_prefix(&prefix)?.to_string()).filter(|target| target != path)
             };
             let targets: HashSet<String> = self.paths.par_iter().filter_map(target).collect();
             candidates.retain(|file| !targets.contains(&file.name));
