@@ -15,6 +15,8 @@ pub struct Columns {
     pub read: Vec<Field>,
     /// All that the table will have.
     pub table: Schema,
+    /// About the new columns that are text, and perhaps should not be.
+    pub doubts: Vec<String>,
 }
 
 /// Makes `fields` hold the values of `more` too. Text whose types clash is kept as text.
@@ -173,6 +175,19 @@ impl Landing {
         if let Some(field) = found.iter().find(is_taken) {
             fail!(Request, "the files in {folder} have a column `{}`, and that name is taken", field.name);
         }
+        let doubt = |field: &Field| {
+            let noted = |schema: &Schema| Some(schema.0[find(&schema.0, &field.name)?].note(infer::DOUBT)?.to_string());
+            let (entry, place) =
+                files.iter().zip(&schemas).find_map(|(entry, schema)| Some((entry, noted(schema)?)))?;
+            Some(format!(
+                "the new column `{}` is a STRING because of {place} of {}. If it holds numbers or dates, declare a \
+                 `schema`, or set `null_value` or `decimal_comma`",
+                field.name,
+                folder.join(&entry.name)
+            ))
+        };
+        let doubts =
+            found.iter().filter(|field| grows && find(&read, &field.name).is_none()).filter_map(doubt).collect();
         if grows {
             grow(&mut read, &found, self.evolves);
         }
@@ -198,6 +213,6 @@ impl Landing {
                 fail!(Data, "the file {} cannot be loaded: {cause}", folder.join(&entry.name));
             }
         }
-        Ok(Some(Columns { read, table: Schema(all) }))
+        Ok(Some(Columns { read, table: Schema(all), doubts }))
     }
 }

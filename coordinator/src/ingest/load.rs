@@ -221,6 +221,7 @@ impl Job for Ingest {
         let files = &waiting[..self.batch_length(&waiting)];
         let columns = self.landing.columns(session, self.lasting_columns(old.as_deref(), files), &folder, files)?;
         let columns = columns.ok_or_else(|| self.nothing_yet())?;
+        columns.doubts.iter().for_each(|doubt| session.warn(doubt.clone()));
         let (mut plan, table) = self.target.prepare(planning, &columns.table, self.full_refresh)?;
         let parameters =
             [("mode", if self.full_refresh { "Overwrite" } else { "Append" }.into()), ("source", folder.to_string())];

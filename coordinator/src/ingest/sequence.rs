@@ -132,8 +132,8 @@ impl Sequence<'_> {
         let same = |a: &str, b: &str| self.each_key(|key| format!("{a}.{0} <=> {b}.{0}", quoted(key)), " AND ");
         let (own, touched) = (keys(""), format!("(SELECT DISTINCT {} FROM {LATEST})", keys("")));
         let mut points = format!(
-            "SELECT {own}, {} AS {START}, __dredge_delete FROM {LATEST} \
-             UNION ALL SELECT {}, o.{START}, false FROM {touched} k JOIN __dredge_history o ON {}",
+            "SELECT {own}, {} AS {START}, CASE WHEN __dredge_delete THEN 1 END AS __dredge_deletion FROM {LATEST} \
+             UNION ALL SELECT {}, o.{START}, NULL FROM {touched} k JOIN __dredge_history o ON {}",
             self.sequence(""),
             keys("o."),
             same("k", "o")
@@ -141,12 +141,12 @@ impl Sequence<'_> {
         if deleted.are_any {
             let (keys, digest) = (keys("k."), deleted.digest("k."));
             points += &format!(
-                " UNION ALL SELECT {keys}, d.__dredge_at, true FROM {touched} k JOIN {DELETED} d ON {digest} = d.__dredge_digest"
+                " UNION ALL SELECT {keys}, d.__dredge_at, 1 FROM {touched} k JOIN {DELETED} d ON {digest} = d.__dredge_digest"
             );
         }
         let spans = format!(
             "SELECT *, lead({START}) OVER (PARTITION BY {own} ORDER BY {START}) AS {END} \
-             FROM (SELECT {own}, {START}, bool_or(__dredge_delete) AS __dredge_delete FROM ({points}) p GROUP BY {own}, {START}) g"
+             FROM (SELECT {own}, {START}, count(__dredge_deletion) > 0 AS __dredge_delete FROM ({points}) p GROUP BY {own}, {START}) g"
         );
         let column = |field: &Field| {
             let is_key = self.keys.iter().any(|key| key.join(".").to_lowercase() == field.name.to_lowercase());

@@ -1,8 +1,9 @@
 //! Files as people save them give the rows of clean ones, or a message that names the cause.
 
 use super::{columns, ingest, land};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, resources};
 use dredge_common::Result;
+use dredge_coordinator::Session;
 
 const SCHEMA: (&str, &str) = ("schema", "id BIGINT, name STRING, day DATE, amount DOUBLE");
 const ROWS: [&str; 2] = ["1 Byron, Ada 2030-01-25 1234.5", "2 Zoë 2030-02-03 -7.25"];
@@ -46,6 +47,7 @@ fn csv_is_read_however_it_was_saved() {
         CSV.replace("\n2", "\n\n,,,\n  \n2"),
         format!("Sales, January\n\n{}", with(";")),
         format!("Sales,,,\nExported,2030-03-01,,\n,,,\n{CSV}"),
+        format!("# Exported: 2030-03-01\n# Source: shop\n{CSV}"),
         CSV.replace("id,name", "ID , Name"),
         CSV.replace("1234.5", "1.2345E+03").replace("-7", "−7"),
         dated("25.01.2030", "03.02.2030"),
@@ -96,6 +98,7 @@ fn a_refusal_names_the_file_the_line_and_the_cause() {
         ("csv", dated("2030-01-25 10:00", ""), "line 2: column `day`: '2030-01-25 10:00' does not fit DATE"),
         ("json", format!("{JSON}\n{{\"id\": 3,\n{JSON}"), "line 4: it is not JSON"),
         ("json", format!("{JSON}{{\"id\": 3, \"ID\": 4}}"), "line 3: it has the key `ID` twice"),
+        ("json", JSON.replace("-7.25", "NaN"), "line 2: it is not JSON: expected value at 'NaN}'"),
         ("json", format!("[{JSON}"), "it ends within its array"),
     ];
     for (format, text, cause) in cases {
@@ -105,6 +108,21 @@ fn a_refusal_names_the_file_the_line_and_the_cause() {
     }
     let error = loaded("csv", format!("Sales,,,\n{CSV}"), &[]).err().unwrap();
     assert!(error.message.contains("skip_rows"), "{error}");
+}
+
+#[test]
+fn a_column_of_odd_numbers_becomes_text_with_a_warning() {
+    let mut sandbox = Sandbox::in_memory();
+    let (sender, warnings) = std::sync::mpsc::channel();
+    let (options, resources) = (sandbox.session.options.clone(), resources(Default::default(), 1 << 30));
+    sandbox.session =
+        Session::new(options, Default::default(), resources, move |text| sender.send(text).unwrap()).unwrap();
+    land(&sandbox, "a.csv", "id;zip;amount;tags\n1;01234;1,5;a,b,c,d,e,f\n2;12345;2,5;a,5,c,d,e,f\nTotal;;4;\n");
+    ingest(&sandbox, "csv", &[]).run(&sandbox.session).unwrap();
+    assert_eq!(columns(&sandbox, "t"), "(id STRING, zip STRING, amount STRING, tags STRING)");
+    let warnings: Vec<String> = warnings.try_iter().collect();
+    assert_eq!(warnings.len(), 2, "{warnings:?}");
+    assert!(warnings[0].contains("'Total' in line 4") && warnings[1].contains("'1,5' in line 2"), "{warnings:?}");
 }
 
 #[test]

@@ -62,7 +62,7 @@ fn the_schema_grows_only_when_asked() {
         r#"{"order id": 2, "geo": {"x": 2, "y": true}, "note": "hi", "later": null}"#,
     );
     let error = sandbox.run(&copy(&sandbox, "JSON")).unwrap_err();
-    assert!(error.message.contains("b.json") && error.message.contains("`geo.y`"), "{error}");
+    assert!(error.message.contains("b.json") && error.message.contains("no column `note`"), "{error}");
     sandbox.job(&copy(&sandbox, "JSON COPY_OPTIONS ('mergeSchema' = 'true')"));
     assert_eq!(columns(&sandbox, "t"), "(Order Id BIGINT, geo STRUCT<x: BIGINT, y: BOOLEAN>, day DATE, note STRING)");
     land(&sandbox, "c.json", r#"{"order id": 3, "other": 1}"#);

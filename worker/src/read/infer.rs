@@ -14,6 +14,31 @@ const NESTING: usize = 32;
 /// Of the different keys at one place in a file's JSON records.
 const KEYS: usize = 10_000;
 
+/// Values of a text column that are looked at, to tell whether it was meant as one.
+const TALLIED: usize = 100;
+/// In the metadata of a landing file's column that looks like numbers or dates, the value that made it text.
+pub const DOUBT: &str = "doubt";
+
+#[derive(Default)]
+struct Tally {
+    values: usize,
+    /// The values that have a type, or have digits and no letters.
+    figures: usize,
+    first_text: Option<String>,
+}
+
+impl Tally {
+    fn count(&mut self, text: &str, seen: &Type, column: &Type, line: u64) {
+        let is_figure = || text.contains(char::is_numeric) && !text.contains(char::is_alphabetic);
+        self.values += 1;
+        self.figures += usize::from(*seen != Type::String || is_figure());
+        // A code such as 007 is text beyond doubt.
+        if *column == Type::String && self.first_text.is_none() && !text.bytes().all(|byte| byte.is_ascii_digit()) {
+            self.first_text = Some(format!("'{}' in line {line}", text.chars().take(60).collect::<String>()));
+        }
+    }
+}
+
 /// Columns that hold nothing but nulls have the type `Void`.
 pub fn schema(file: &Location, size: u64, format: Format) -> Result<Schema> {
     schema_in(file, size, format, &Dialect::default(), &[])
@@ -29,6 +54,7 @@ pub fn schema_in(file: &Location, size: u64, format: Format, dialect: &Dialect, 
         Records::Csv(csv) => csv.names.iter().map(|name| Field::new(name, Type::Void)).collect(),
         Records::Json(_) => Vec::new(),
     };
+    let mut tallies: Vec<Tally> = fields.iter().map(|_| Tally::default()).collect();
     while let Some(record) = records.next()? {
         if let Some(fault) = &record.fault {
             match dialect.keeps_malformed {
@@ -40,11 +66,21 @@ pub fn schema_in(file: &Location, size: u64, format: Format, dialect: &Dialect, 
                 .map_err(|cause| malformed(file, format!("line {}: {cause}", record.line)))?;
             continue;
         }
-        for (position, field) in fields.iter_mut().enumerate().filter(|(_, field)| field.kind != Type::String) {
-            let seen =
-                text::field(&record, position, dialect).map_or(Type::Void, |text| of_field(text.trim(), dialect));
+        for (position, (field, tally)) in fields.iter_mut().zip(&mut tallies).enumerate() {
+            let matters = field.kind != Type::String || (dialect.is_landing && tally.values < TALLIED);
+            let Some(text) = matters.then(|| text::field(&record, position, dialect)).flatten() else { continue };
+            let seen = of_field(text.trim(), dialect);
             field.kind = wider(&field.kind, &seen).unwrap_or(Type::String);
+            tally.count(text.trim(), &seen, &field.kind, record.line);
         }
+    }
+    for (field, tally) in fields.iter_mut().zip(tallies).filter(|(_, tally)| 2 * tally.figures > tally.values) {
+        field.metadata.extend(
+            tally
+                .first_text
+                .filter(|_| dialect.is_landing)
+                .map(|place| (DOUBT.to_string(), serde_json::Value::from(place))),
+        );
     }
     fields.retain(|field| !field.name.is_empty());
     Ok(Schema(fields))

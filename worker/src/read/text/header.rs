@@ -53,7 +53,8 @@ fn sample(bytes: &[u8], separator: Separator) -> Vec<Row> {
 }
 
 /// Rows are taken for a title only if they are all emptier than the header, and the header either names
-/// the table's columns, or is all words and follows a blank row.
+/// the table's columns, or is all words and stands apart: after a blank row, or between narrower rows and a
+/// row with a number or a date.
 fn header_among(rows: &[Row], known: &[Field]) -> Option<usize> {
     let first = rows.iter().position(|row| row.filled() > 0)?;
     let is_fuller = |at: &usize| rows[..*at].iter().all(|above| above.filled() < rows[*at].filled());
@@ -62,8 +63,11 @@ fn header_among(rows: &[Row], known: &[Field]) -> Option<usize> {
     };
     let stands_apart = |at: &usize| {
         let (row, next) = (&rows[*at], rows[at + 1..].iter().find(|row| row.filled() > 0));
-        rows[at - 1].filled() == 0
-            && row.values().all(|cell| of_text(cell) == Type::String)
+        let is_word = |cell: &str| of_text(cell) == Type::String;
+        let is_widest = rows[..*at].iter().all(|above| above.cells.len() < row.cells.len());
+        (rows[at - 1].filled() == 0 || (is_widest && next.is_some_and(|next| !next.values().all(is_word))))
+            // A record that is cut at the wrong separator still has the right one in it.
+            && row.values().all(|cell| is_word(cell) && !cell.contains([',', ';', '\t', '|']))
             && next.is_some_and(|next| next.cells.len() == row.cells.len())
     };
     let mut lower = (first + 1..rows.len()).filter(is_fuller);

@@ -131,6 +131,17 @@ impl Json {
         }
     }
 
+    /// With the text at which the next value goes wrong.
+    fn shown(&self, error: &serde_json::Error) -> String {
+        let line =
+            self.input.rest().split(|byte| *byte == b'\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+        match String::from_utf8_lossy(&rest[..rest.len().min(20)]).trim() {
+            near if near.is_empty() || error.is_eof() => cause(error),
+            near => format!("{} at '{near}'", cause(error)),
+        }
+    }
+
     fn record(&mut self, first: u8) -> Result<Record> {
         let fault = match self.value()? {
             Ok(length) if first == b'{' => return Ok(self.input.take(length, None)),
@@ -141,9 +152,12 @@ impl Json {
             // Nothing says where the array's next record starts.
             Err(error) if self.is_in_array => {
                 let line = self.input.line + (error.line() as u64).saturating_sub(1);
-                return Err(malformed(&self.input.file, format!("line {line}: it is not JSON: {}", cause(&error))));
+                return Err(malformed(
+                    &self.input.file,
+                    format!("line {line}: it is not JSON: {}", self.shown(&error)),
+                ));
             }
-            Err(error) => format!("it is not JSON: {}", cause(&error)),
+            Err(error) => format!("it is not JSON: {}", self.shown(&error)),
         };
         let length = self.bad_length()?;
         Ok(self.input.take(length, Some(fault)))
