@@ -10,10 +10,17 @@ import pytest
 
 from harness import servers
 from harness.binary import finish, wait_until
-from harness.cluster import ROWS, Link, Run, coordinator, leader_and_standby, worker
+from harness.cluster import ONE_PARTITION, ROWS, Link, Run, coordinator, leader_and_standby, worker
 from harness.jobs import setup
 from harness.proxy import COMMIT, DATA_FILE, Proxy, refuse
-from harness.table import LocalTable
+from harness.table import LocalTable, S3Table
+
+PIPELINE = """
+tables:
+  bronze: {sql: SELECT * FROM t, partition_by: [p]}
+  silver: {sql: SELECT * FROM bronze, partition_by: [p]}
+  gold: {sql: "SELECT count(*) AS n, sum(id) AS total FROM silver"}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +46,9 @@ def runs(prepare):
     return [prepare(name) for name in ["merge", "zorder", "backfill"]]
 
 
-def hold_midway(runs, proxy, url, *flags):
+def hold_midway(runs, proxy, url, has_ids=False):
     for run in runs:
-        run.start_held(proxy, url, *flags)
+        run.start_held(proxy, url, *(["--job-id", run.name] if has_ids else []))
     return [run.finished_tasks() for run in runs]
 
 
@@ -59,7 +66,7 @@ def assert_resumed(runs, finished):
 def test_a_worker_is_killed(proxied, proxy, direct, runs):
     url = coordinator(direct).address
     doomed = worker(proxied, url)
-    hold_midway(runs, proxy, url, "--job-id", "nightly")
+    hold_midway(runs, proxy, url, has_ids=True)
     worker(direct, url)
     doomed.signal(signal.SIGKILL)
     for run in runs:
@@ -70,7 +77,7 @@ def test_a_worker_is_cut_off_finishes_its_tasks_in_vain_and_comes_back(proxied, 
     url = coordinator(direct).address
     with Link(url) as link:
         lonely = worker(proxied, link.url)
-        hold_midway(runs, proxy, url, "--job-id", "nightly")
+        hold_midway(runs, proxy, url, has_ids=True)
         link.cut()
         release(runs)
         other = worker(direct, url)
@@ -125,16 +132,16 @@ def test_a_small_job_passes_one_that_had_every_slot(proxied, proxy, direct, prep
 def test_the_only_coordinator_is_killed_and_started_again(proxied, proxy, direct, runs):
     first = coordinator(direct, listen=f"127.0.0.1:{servers.free_port()}")
     worker(proxied, first.address)
-    finished = hold_midway(runs, proxy, first.address, "--job-id", "nightly")
+    finished = hold_midway(runs, proxy, first.address, has_ids=True)
     first.signal(signal.SIGKILL)
     for run in runs:
-        assert "--job-id nightly" in finish(run.client, 6).stderr
+        assert f"--job-id {run.name}" in finish(run.client, 6).stderr
         assert run.table.versions() == [0, 1]
     release(runs)
     first.process.wait()
     second = coordinator(direct, listen=first.address.removeprefix("http://"))
     for run in runs:
-        run.start(second.address, "--job-id", "nightly")
+        run.start(second.address, "--job-id", run.name)
     assert_resumed(runs, finished)
 
 
@@ -218,6 +225,8 @@ def test_a_leader_that_is_stopped_hands_over_its_whole_queue(proxied, proxy, dir
     unwanted, orphan = (client.start("sql", "DELETE FROM t WHERE id = 1", "--job-id", name) for name in ["unwanted", "orphan"])
     wait_until(lambda: states().keys() >= {"unwanted", "orphan"}, orphan)
     orphan.kill()
+    elsewhere = client.using(direct.warehouse).sql("DELETE FROM t WHERE id = 1", "--job-id", "orphan", code=2)
+    assert "in use for another request" in elsewhere.stderr
     client.run("jobs", "cancel", "unwanted")
     finish(unwanted, 143)
     leader.signal(signal.SIGTERM)
@@ -230,6 +239,25 @@ def test_a_leader_that_is_stopped_hands_over_its_whole_queue(proxied, proxy, dir
     assert client.run("jobs", "watch", "ended").row == ended
     assert states() == {"ended": "succeeded", "script": "succeeded", "unwanted": "cancelled", "orphan": "succeeded"}
     assert run.table.versions() == [0, 1, 2, 3]
+
+
+def test_a_pipeline_goes_on_under_the_next_leader_and_rebuilds_each_table_once(proxied, proxy, direct, prepare, etcd, prefix, tmp_path):
+    run = prepare("backfill")
+    (tmp_path / "pipeline.yaml").write_text(PIPELINE)
+    leader, standby = leader_and_standby(direct, etcd, prefix)
+    worker(proxied, standby.address)
+    run.table = S3Table(proxy.store, f"{prefix}/backfill/silver")
+    run.hold = proxy.hold("PUT", run.table.prefix + ONE_PARTITION)
+    flags = ["--full-refresh", "--set", "dredge.taskSize=4000", "--coordinator", standby.address]
+    run.client = run.dredge.start("backfill", tmp_path / "pipeline.yaml", *flags)
+    finished = run.finished_tasks()
+    leader.signal(signal.SIGKILL)
+    run.hold.release()
+    results = finish(run.client).rows
+    assert [(result["name"], result["version"]) for result in results] == [("bronze", 0), ("silver", 0), ("gold", 0)]
+    assert results[1]["tasks_reused"] >= finished
+    assert [S3Table(proxy.store, f"{prefix}/backfill/{name}").versions() for name in ["bronze", "silver", "gold"]] == [[0]] * 3
+    assert run.dredge.sql("SELECT * FROM gold").rows == [{"n": ROWS, "total": sum(range(ROWS))}]
 
 
 def test_a_job_without_an_id_leaves_no_more_in_its_table_than_without_etcd(dredge, table, etcd, prefix):

@@ -107,7 +107,7 @@ impl Queue {
         if let Some(same) = jobs.iter().find(|job| !key.is_empty() && job.idempotency_key == key) {
             return Ok(Err(same.clone()));
         } else if let Some(running) = unfinished.iter().find(|job| request.job_id.as_ref() == Some(&job.id)) {
-            let is_same = running.request.command == request.command && running.request.dry_run == request.dry_run;
+            let is_same = is_same_job(&running.request, request);
             let in_use =
                 || Status::invalid_argument(format!("the job id '{}' is in use for another request", running.id));
             return is_same.then(|| Err(Arc::clone(running))).ok_or_else(in_use);
@@ -215,6 +215,10 @@ impl Queue {
         }
         self.threads.fetch_sub(1, SeqCst);
     }
+}
+
+fn is_same_job(a: &SubmitRequest, b: &SubmitRequest) -> bool {
+    a.command == b.command && a.dry_run == b.dry_run && a.warehouse == b.warehouse && a.tables == b.tables
 }
 
 fn unrecorded(error: Error) -> Status {

@@ -97,6 +97,7 @@ class Link(socketserver.ThreadingTCPServer):
 class Run:
     """One of the jobs, on a table of its own."""
 
+    name: str
     job: Job
     dredge: Dredge
     table: S3Table
@@ -106,7 +107,7 @@ class Run:
     @classmethod
     def prepare(cls, name, dredge, store, prefix, template):
         S3Table(store, f"{prefix}/{name}").upload(template)
-        return cls(JOBS[name], dredge.using(f"s3://{BUCKET}/{prefix}/{name}"), S3Table(store, f"{prefix}/{name}/t"))
+        return cls(name, JOBS[name], dredge.using(f"s3://{BUCKET}/{prefix}/{name}"), S3Table(store, f"{prefix}/{name}/t"))
 
     def start(self, url, *flags):
         self.client = self.dredge.start(
