@@ -52,6 +52,32 @@ pub enum Command {
         #[arg(long)]
         full: bool,
     },
+    /// Find the tables below a folder, and do what each needs
+    Maintain {
+        /// A folder or a prefix
+        root: String,
+        /// Only the tables whose paths below ROOT match this pattern; repeatable
+        #[arg(long, value_name = "GLOB")]
+        include: Vec<String>,
+        /// Leave out the tables whose paths below ROOT match this pattern; repeatable
+        #[arg(long, value_name = "GLOB")]
+        exclude: Vec<String>,
+        /// The most to rewrite (50GiB), or when to start no more jobs (90s, 30min, 2h); give one or both
+        #[arg(long, value_name = "SIZE|TIME", value_parser = budget)]
+        budget: Vec<Budget>,
+    },
+    /// Draw a table's file sizes, partition skew and clustering, and say which job would help
+    Inspect {
+        /// A name, a path or a URL
+        #[arg(id = "TABLE")]
+        table: String,
+        /// Judge the clustering by these columns [default: those that the table is clustered by]
+        #[arg(long, value_name = "A,B")]
+        by: Option<String>,
+        /// Write one HTML file instead
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
+    },
     /// Compare two tables, versions or files; exit 7 if their rows differ
     Verify {
         /// A table, TABLE@vN for a version, or a Parquet, CSV or JSON file or folder
@@ -163,6 +189,27 @@ pub enum Format {
     /// One object for each row, on a line of its own
     Json,
     Csv,
+}
+
+#[derive(Clone, Copy)]
+pub enum Budget {
+    Bytes(u64),
+    Seconds(f64),
+}
+
+fn budget(text: &str) -> Result<Budget> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let seconds = match unit.to_lowercase().as_str() {
+        "s" | "sec" | "second" | "seconds" => 1.0,
+        "min" | "minute" | "minutes" => 60.0,
+        "h" | "hour" | "hours" => 3600.0,
+        "m" => fail!(Request, "write {number}min for minutes, or {number}MiB for a size"),
+        _ => return parse_size(text).map(Budget::Bytes),
+    };
+    match number.trim().parse::<f64>() {
+        Ok(count) if count >= 0.0 => Ok(Budget::Seconds(count * seconds)),
+        _ => fail!(Request, "'{text}' is not a time; write one like 90s, 30min or 2h"),
+    }
 }
 
 /// A script may open with a `--` comment, but a mistyped flag must not pass for one.

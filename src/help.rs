@@ -46,8 +46,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         ],
     ),
     ("verify", &["dredge verify lake/orders s3://archive/orders", "dredge verify orders@v12 export.csv --key id"]),
-    ("maintain", &["dredge maintain s3://lake --dry-run", "dredge maintain s3://lake"]),
-    ("inspect", &["dredge inspect lake/orders"]),
+    ("maintain", &["dredge maintain s3://lake --dry-run", "dredge maintain s3://lake --budget 50GiB --budget 30min"]),
+    ("inspect", &["dredge inspect lake/orders", "dredge inspect lake/orders --by customer,day --html orders.html"]),
     (
         "coordinator",
         &[

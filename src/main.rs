@@ -5,6 +5,7 @@ mod cluster;
 mod demo;
 mod encode;
 mod help;
+mod inspect;
 mod jobs;
 mod logs;
 mod machine;
@@ -75,6 +76,9 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
         (Command::Jobs { command }, _) => {
             jobs::run(&Client::new(required()?, &resources.control, warn)?, command, &mut printer)
         }
+        (Command::Inspect { table, by, html }, _) => {
+            inspect::run(&Session::for_request(&request, resources, warn)?, &table, by.as_deref(), html, &common)
+        }
         (Command::Demo { .. }, Some(_)) => fail!(Request, "the demo runs in this process; leave out --coordinator"),
         (Command::Demo { dir }, None) => {
             demo::run(&mut Session::for_request(&request, resources, warn)?, &dir, &mut printer, &display)
@@ -117,6 +121,16 @@ fn request(command: &Command, common: &Common) -> Result<SubmitRequest> {
         Command::Optimize { table, zorder_by, predicate, target_size, full } => {
             settings.extend(target_size.map(|size| (settings::TARGET_SIZE.name.into(), size.to_string())));
             Some(Job::Optimize(api::Optimize { table, zorder_by, predicate, full }))
+        }
+        Command::Maintain { root, include, exclude, budget } => {
+            let mut maintain = api::Maintain { root, include, exclude, ..Default::default() };
+            for limit in budget {
+                match limit {
+                    args::Budget::Bytes(bytes) => maintain.budget_bytes = Some(bytes),
+                    args::Budget::Seconds(seconds) => maintain.budget_seconds = Some(seconds),
+                }
+            }
+            Some(Job::Maintain(maintain))
         }
         Command::Verify { a, b, key, by, limit } => Some(Job::Verify(api::Verify { a, b, key, by, limit })),
         Command::Merge { table, source, on, sequence_by, delete_when } => {

@@ -15,29 +15,12 @@ import os
 import shutil
 import subprocess
 import sys
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from jobs import JOBS, Optimize, statement
+from process import Run, execute
 
 HERE = Path(__file__).resolve().parent
-
-
-@dataclass(frozen=True)
-class Run:
-    seconds: float
-    peak_mb: int
-
-
-def execute(command: list[str]) -> tuple[Run, str]:
-    start = time.perf_counter()
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    output = child.stdout.read() if child.stdout else ""
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise ChildProcessError(f"failed: {' '.join(command)}")
-    return Run(time.perf_counter() - start, usage.ru_maxrss // 1024), output
 
 
 def script(name: str, *arguments: object) -> list[str]:

@@ -39,6 +39,7 @@ impl Session {
     ) -> Result<()> {
         let script = match request.command.clone() {
             None => String::new(),
+            Some(Command::Maintain(maintain)) => return crate::maintain::run(self, &maintain, take),
             Some(Command::Verify(verify)) => return crate::verify::run(self, &verify, take),
             Some(Command::Sql(script)) => script,
             Some(Command::Optimize(optimize)) => {

@@ -8,6 +8,7 @@ pub mod ingest;
 pub mod job;
 pub mod lifecycle;
 pub mod log;
+pub mod maintain;
 mod merge;
 mod optimize;
 mod scan;

@@ -119,13 +119,17 @@ impl Shape {
 
     /// A physical path, as users know it.
     pub fn logical_name(&self, path: &ColumnPath) -> String {
+        self.logical_path(path).join(".")
+    }
+
+    pub fn logical_path(&self, path: &ColumnPath) -> Vec<String> {
         let mut fields = self.schema.0.as_slice();
         let logical = |name: &String| {
             let field = fields.iter().find(|field| field.physical_name(self.is_mapped()) == name);
             fields = if let Some(Type::Struct(inner)) = field.map(|field| &field.kind) { inner } else { &[] };
             field.map_or(name, |field| &field.name).clone()
         };
-        path.iter().map(logical).collect::<Vec<_>>().join(".")
+        path.iter().map(logical).collect()
     }
 
     /// The physical paths of all data that is not a struct, in schema order: the columns that

@@ -104,6 +104,7 @@ impl Submission {
     pub fn status(&self) -> api::Job {
         let description = match &self.request.command {
             Some(Command::Sql(sql)) => sql.split_whitespace().take(DESCRIPTION_CHARS).collect::<Vec<_>>().join(" "),
+            Some(Command::Maintain(maintain)) => format!("maintain {}", maintain.root),
             Some(Command::Verify(verify)) => format!("verify {} {}", verify.a, verify.b),
             Some(Command::Optimize(optimize)) => format!("optimize {}", optimize.table),
             Some(Command::Merge(merge)) => format!("merge {}", merge.table),

@@ -75,21 +75,23 @@ impl Definition {
         self.supports("rowTracking") && !self.is_on("delta.rowTrackingSuspended")
     }
 
+    pub fn target_size(&self, settings: &Settings) -> Result<u64> {
+        let size = properties::get(&self.metadata, "delta.targetFileSize").map(units::parse_size).transpose();
+        let size = size.map_err(|error| error.within("delta.targetFileSize"))?;
+        Ok(settings.number(&settings::TARGET_SIZE).or(size).unwrap_or(DEFAULT_TARGET_SIZE))
+    }
+
     /// How to write this table's files, or why dredge may not.
     pub fn output(&self, settings: &Settings, stem: &str) -> Result<Output> {
         features::check_writable(self).map_err(|error| error.within(&self.layout.root))?;
         let property = |name| properties::get(&self.metadata, name);
-        let size = property("delta.targetFileSize")
-            .map(units::parse_size)
-            .transpose()
-            .map_err(|error| error.within("delta.targetFileSize"))?;
         let codec = settings.get(&settings::CODEC).or(property("delta.parquet.compression.codec"));
         codec.map(settings::compression).transpose()?;
         let prefix = property("delta.randomPrefixLength").and_then(|length| length.parse().ok()).unwrap_or(2);
         Ok(Output {
             layout: self.layout.clone(),
             stem: stem.into(),
-            target_size: settings.number(&settings::TARGET_SIZE).or(size).unwrap_or(DEFAULT_TARGET_SIZE),
+            target_size: self.target_size(settings)?,
             codec: codec.map(String::from),
             plain_integers: settings.is(&settings::DELTA_ENCODING, "false")
                 || property("delta.parquet.format.version") == Some("1.0.0"),

@@ -1,8 +1,8 @@
 //! OPTIMIZE: in each partition, either packs small files into bins or clusters files into cubes.
 
 mod auto;
-mod bins;
-mod cubes;
+pub mod bins;
+pub mod cubes;
 mod purge;
 
 pub use auto::{AutoCompact, optimizes_writes};
