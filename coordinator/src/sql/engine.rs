@@ -58,6 +58,8 @@ impl Engine {
         let options = config.options_mut();
         options.execution.time_zone = Some(settings.time_zone().into());
         options.execution.enable_ansi_mode = true;
+        // Our scans read whole columns, and moving `s.field` towards them makes columns clash by name.
+        options.optimizer.enable_leaf_expression_pushdown = false;
         // Scans come balanced, and rows in their order compress and skip better.
         options.optimizer.enable_round_robin_repartition = false;
         // Our scans take no dynamic filters, so building them would be waste.
