@@ -103,18 +103,18 @@ def test_restore_clone_truncate_and_vacuum(spark, dredge, table):
 def test_convert_and_generate(spark, dredge, table):
     noon = pa.array([datetime(2030, 1, 2, 12, tzinfo=UTC)] * 2, pa.timestamp("ms", "UTC"))
     parts = {
-        "at=2030-01-02 03%3A00%3A00/p=a b%25": {"k": [1, 2], "x": [1.0, float("nan")], "seen": noon},
-        "at=__HIVE_DEFAULT_PARTITION__/p=é+": {"k": [8, None], "s": [{"n": "abc"}, None]},
+        "hr=2030-01-02 03%3A00%3A00/p=a b%25": {"k": [1, 2], "x": [1.0, float("nan")], "seen": noon},
+        "hr=__HIVE_DEFAULT_PARTITION__/p=é+": {"k": [8, None], "s": [{"n": "abc"}, None]},
     }
     for folder, columns in parts.items():
         (table.path / folder).mkdir(parents=True)
         pq.write_table(pa.table(columns), table.path / folder / "part #0.parquet")
-    twin, convert = copy_of(table), "CONVERT TO DELTA parquet.`{}` PARTITIONED BY (at TIMESTAMP, p STRING)"
+    twin, convert = copy_of(table), "CONVERT TO DELTA parquet.`{}` PARTITIONED BY (hr TIMESTAMP, p STRING)"
     dredge.sql(convert.format(table.url))
     spark.sql(convert.format(twin.url))
     assert_agree(spark, dredge, table, spark.sql(f"SELECT * FROM {name(twin)}").toArrow())
     assert latest(table, "protocol") == latest(twin, "protocol")
-    stats = json.loads(next(add["stats"] for add in table.actions(0, "add") if add["partitionValues"]["at"]))
+    stats = json.loads(next(add["stats"] for add in table.actions(0, "add") if add["partitionValues"]["hr"]))
     assert stats["maxValues"] == {"k": 2, "seen": "2030-01-02T12:00:00.000Z"}
 
     def manifests():

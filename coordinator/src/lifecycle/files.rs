@@ -62,12 +62,17 @@ pub fn url(file: &Location) -> String {
     if address.starts_with('/') { format!("file:{address}") } else { address }
 }
 
-/// A file's absolute path, as a log spells it.
+/// A file's absolute path, as a log spells it. Spark compares such paths as text, so this encodes exactly
+/// what Java's `URI` does.
 pub fn logged_url(file: &Location) -> String {
-    let url = url(file);
-    let after_scheme = if url.starts_with("file:") { 0 } else { url.find("://").map_or(0, |at| at + 3) };
-    let (base, path) = url.split_at(after_scheme + url[after_scheme..].find('/').unwrap_or(0));
-    format!("{base}{}", encode_path(path))
+    let mut logged = String::new();
+    for c in url(file).chars() {
+        match "/:@!$&'()*+,;=".contains(c) || !(c.is_ascii() || c.is_control() || c.is_whitespace()) {
+            true => logged.push(c),
+            false => logged += &encode_path(c.encode_utf8(&mut [0; 4])),
+        }
+    }
+    logged
 }
 
 /// Fails if a data file or a deletion vector of some version is gone.
