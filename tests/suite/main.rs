@@ -4,6 +4,7 @@
 
 mod ballista;
 mod cluster;
+mod features;
 mod full_disk;
 mod ingest;
 mod layout;

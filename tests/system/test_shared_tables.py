@@ -18,20 +18,6 @@ with open(TABLES / "index.tsv") as index:
 
 # The word that a table's refusal to be written must hold.
 UNWRITABLE = {"table-with-liquid-clustering": "liquid"}
-# The same, for a table that refuses only new rows.
-TAKES_NO_ROWS = {"checkpoint-v2-table": "identityColumns"}
-
-# Spark takes seconds for each, so it reads one table of each kind that has its own way of being written.
-READ_BY_SPARK = {
-    "cdf-column-mapping-name-mode-3-7",
-    "checkpoint-v2-table",
-    "data-reader-timestamp-ntz-id-mode",
-    "dat-iceberg-compat-v1",
-    "dv-partitioned-with-checkpoint",
-    "kernel-timestamp-int96",
-    "parquet-all-types",
-    "v2-json-sidecars-struct-stats-only",
-}
 
 
 @pytest.fixture(params=INDEX)
@@ -71,11 +57,19 @@ def pick_key(rows):
     return None
 
 
-def steps(original, columns, version, takes_rows):
-    """Each statement, and the rows after it; None if it must be refused."""
+def zorder_key(table, rows):
+    """A column whose values have an order, and that is not a partition column."""
+    partitions = table.open().metadata().partition_columns
+    plain = (field.name for field in rows.schema if not (pa.types.is_nested(field.type) or pa.types.is_null(field.type)))
+    return next((column for column in plain if column not in partitions), None)
+
+
+def steps(original, columns, version, zorder_by):
+    """Each statement, and the rows after it."""
     source = f"SELECT {', '.join(columns)} FROM t VERSION AS OF {version}"
     rows = original
     yield "OPTIMIZE t", rows
+    insert = f"WHEN NOT MATCHED THEN INSERT ({', '.join(columns)}) VALUES ({', '.join(f's.{each}' for each in columns)})"
     if key := pick_key(original):
         position, low, high = key
         column, kind = columns[position], original.schema.types[position]
@@ -88,20 +82,20 @@ def steps(original, columns, version, takes_rows):
 
         rows = rows.filter(pc.invert(has(rows, low)))
         yield f"DELETE FROM t WHERE {column} = {literal(low)}", rows
-        insert = f"WHEN NOT MATCHED THEN INSERT ({', '.join(columns)}) VALUES ({', '.join(f's.{each}' for each in columns)})"
-        rows = original if takes_rows else rows
-        yield f"MERGE INTO t USING ({source}) s ON t.{column} <=> s.{column} {insert}", rows if takes_rows else None
+        rows = original
+        yield f"MERGE INTO t USING ({source}) s ON t.{column} <=> s.{column} {insert}", rows
         rows = changed(rows, high, low)
         yield f"UPDATE t SET {column} = {literal(low)} WHERE {column} = {literal(high)}", rows
         rows = changed(rows, low, high)
         update = f"WHEN MATCHED THEN UPDATE SET {column} = {literal(high)}"
         yield f"MERGE INTO t USING (SELECT {literal(low)} AS k) s ON t.{column} = s.k {update}", rows
     else:
-        rows = rows.slice(0, 0)
-        yield "DELETE FROM t", rows
-    rows = pa.concat_tables([rows, original]) if takes_rows else rows
-    yield f"INSERT INTO t ({', '.join(columns)}) {source}", rows if takes_rows else None
-    yield "OPTIMIZE t", rows
+        yield f"UPDATE t SET {columns[0]} = {columns[0]}", rows
+        yield "DELETE FROM t", rows.slice(0, 0)
+        yield f"MERGE INTO t USING ({source}) s ON false {insert}", rows
+    rows = pa.concat_tables([rows, original])
+    yield f"INSERT INTO t ({', '.join(columns)}) {source}", rows
+    yield f"OPTIMIZE t ZORDER BY (`{zorder_by}`)" if zorder_by else "OPTIMIZE t", rows
 
 
 def assert_refused(dredge, table, statement, feature):
@@ -110,7 +104,7 @@ def assert_refused(dredge, table, statement, feature):
     assert table.files() == before
 
 
-def test_writing(request, dredge, table, name, expected):
+def test_writing(dredge, spark, table, name, expected):
     if name in UNWRITABLE:
         column = expected.column_names[0]
         merge = "MERGE INTO t USING t s ON false WHEN NOT MATCHED THEN INSERT *"
@@ -120,12 +114,17 @@ def test_writing(request, dredge, table, name, expected):
     original = expected.select(given_columns(table))
     columns = [f"`{column}`" for column in original.column_names]
     query = f"SELECT {', '.join(columns)} FROM {delta_spark.name(table)}"
-    for statement, rows in steps(original, columns, INDEX[name]["version"], name not in TAKES_NO_ROWS):
-        if rows is None:
-            assert_refused(dredge, table, statement, TAKES_NO_ROWS[name])
-        else:
-            dredge.sql(statement)
-            assert_same(dredge.query(query), rows, statement)
+    for statement, rows in steps(original, columns, INDEX[name]["version"], zorder_key(table, original)):
+        dredge.sql(statement)
+        assert_same(dredge.query(query), rows, statement)
     assert_same(table.rows().select(original.column_names), rows, "by delta-rs")
-    if name in READ_BY_SPARK:
-        assert_same(request.getfixturevalue("spark").sql(query).toArrow(), rows, "by Spark")
+    assert_same(spark.sql(query).toArrow(), rows, "by Spark")
+
+
+FEEDS = ["cdc-ict-table", "cdf-column-mapping-name-mode-3-7", "cdf-table-with-dv", "checkpoint-cdf-table"]
+
+
+@pytest.mark.parametrize("name", FEEDS)
+def test_reading_the_change_feed(dredge, spark, table, expected):
+    query = f"SELECT * FROM table_changes('{delta_spark.name(table)}', 1)"
+    assert_same(dredge.query(query), spark.sql(query).toArrow())
