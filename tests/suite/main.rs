@@ -13,4 +13,5 @@ mod model;
 mod sandbox;
 mod simulation;
 mod slt;
+mod spark;
 mod upsert;

@@ -7,6 +7,7 @@
 pub mod cluster;
 pub mod compact;
 pub mod cost;
+pub mod functions;
 pub mod node;
 pub mod read;
 mod resources;

@@ -5,43 +5,49 @@
 //! the left side guard the right.
 
 use super::functions::{self, cast};
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, NullEquality, Result, ScalarValue};
+use datafusion::common::{Column, DFSchema, NullEquality, Result};
 use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
     Expr, ExprFunctionExt, ExprSchemable, Join, LogicalPlan, LogicalPlanBuilder, Operator, Union, lit, when,
 };
+use dredge_worker::functions::wider;
 use std::sync::Arc;
 
-/// The type for values of all these types, if DataFusion's choice would not do.
+/// The type for values of all these types, unless they have it already or have none.
 fn common(types: &[DataType]) -> Option<DataType> {
-    let types: Vec<&DataType> = types.iter().filter(|kind| !kind.is_null()).collect();
-    let find = |test: fn(&DataType) -> bool| types.iter().copied().find(|kind| test(kind)).cloned();
-    let has_text = find(DataType::is_string).is_some();
-    if types.windows(2).all(|pair| pair[0] == pair[1]) {
-        None
-    } else if types.iter().all(|kind| kind.is_numeric() || kind.is_string()) {
-        let is_approximate =
-            find(DataType::is_floating).is_some() || (has_text && find(DataType::is_decimal).is_some());
-        if is_approximate {
-            Some(DataType::Float64)
-        } else {
-            find(DataType::is_integer).filter(|_| has_text).and(Some(DataType::Int64))
-        }
-    } else if types.iter().all(|kind| kind.is_string() || matches!(kind, DataType::Date32 | DataType::Timestamp(..))) {
-        find(|kind| matches!(kind, DataType::Timestamp(_, Some(_))))
-            .or(find(|kind| matches!(kind, DataType::Timestamp(..))))
-            .or(Some(DataType::Date32))
-    } else {
-        find(|kind| *kind == DataType::Boolean).filter(|_| has_text)
+    let mut types: Vec<&DataType> = types.iter().filter(|kind| !kind.is_null()).collect();
+    if types.iter().all(|kind| kind.is_string()) || types.windows(2).all(|pair| pair[0] == pair[1]) {
+        return None;
     }
+    types.sort_by_key(|kind| !kind.is_string());
+    types.into_iter().try_fold(DataType::Null, |all, kind| wider(&all, kind))
+}
+
+/// The same for values that are compared. Exact numbers are left to DataFusion, which then casts the
+/// constant and not the column, so that statistics can rule out files.
+fn unify_compared<'a>(members: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
+    let members: Vec<&mut Expr> = members.into_iter().collect();
+    let is = |member: &Expr, test: fn(&DataType) -> bool| {
+        member.get_type(schema).is_ok_and(|kind| test(&kind) || kind.is_null())
+    };
+    if members.iter().all(|member| is(member, |kind| kind.is_integer() || kind.is_decimal())) {
+        return Ok(());
+    } else if members.iter().all(|member| is(member, |kind| matches!(kind, DataType::Interval(_)))) {
+        // Arrow would compare the days before it looks at the hours.
+        let length = DataType::Duration(arrow::datatypes::TimeUnit::Microsecond);
+        return members
+            .into_iter()
+            .try_for_each(|member| Ok(cast(std::mem::take(member), &length).map(|own| *member = own)?));
+    }
+    unify(members, schema)
 }
 
 /// Gives some expressions their common type.
-fn unify<'a>(members: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
+pub fn unify<'a>(members: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
     let members: Vec<&mut Expr> = members.into_iter().collect();
     let Ok(types) = members.iter().map(|member| member.get_type(schema)).collect::<Result<Vec<_>>>() else {
         return Ok(());
@@ -53,15 +59,19 @@ fn unify<'a>(members: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema)
     Ok(())
 }
 
-/// Whether the expression divides, or reads text as something else: what people write guards for.
+/// Whether it divides, indexes an array or reads text as something else: what people write guards for.
 fn wants_guard(expr: &Expr, schema: &DFSchema) -> Result<bool> {
     let is_join_key = matches!(expr, Expr::BinaryExpr(equal) if equal.op == Operator::Eq && equal.left.any_column_refs() && equal.right.any_column_refs());
     let is_risky = |part: &Expr| {
         let Expr::ScalarFunction(call) = part else { return Ok(false) };
-        let parses = call.name() == functions::CAST
-            && call.args[0].any_column_refs()
-            && call.args[0].get_type(schema)?.is_string();
-        Ok(parses || (functions::DIVISIONS.contains(&call.name()) && call.args[1].any_column_refs()))
+        let is_of = |test: fn(&DataType) -> bool| {
+            call.args[0].any_column_refs() && call.args[0].get_type(schema).is_ok_and(|kind| test(&kind))
+        };
+        Ok(match call.name() {
+            functions::CAST | "spark_parse_time" | "spark_parse_json" => is_of(DataType::is_string),
+            "spark_subscript" | "spark_element_at" => is_of(|kind| matches!(kind, DataType::List(_))),
+            name => functions::DIVISIONS.contains(&name) && call.args[1].any_column_refs(),
+        })
     };
     Ok(!is_join_key && expr.exists(is_risky)? && !has_subquery(expr))
 }
@@ -80,42 +90,13 @@ pub fn has_subquery(expr: &Expr) -> bool {
     expr.exists(is_subquery).unwrap_or(true)
 }
 
-fn integer(literal: &Expr) -> Option<i64> {
-    match literal {
-        Expr::Cast(typed) => integer(&typed.expr),
-        Expr::Literal(ScalarValue::Int64(number), _) => *number,
-        _ => None,
-    }
-}
-
-/// Gives values that are joined as text Spark's spelling.
-fn spell<'a>(parts: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
-    for part in parts {
-        if part.get_type(schema).is_ok_and(|kind| kind.is_floating() || kind.is_temporal()) {
-            *part = cast(std::mem::take(part), &DataType::Utf8View)?;
-        }
-    }
-    Ok(())
-}
-
-/// Whether it holds an interval of hours, minutes or seconds, which makes a date a timestamp.
-fn has_time_of_day(expr: &Expr, schema: &DFSchema) -> Result<bool> {
-    let is_timed = |part: &Expr| {
-        Ok(
-            matches!(part.as_literal(), Some(ScalarValue::IntervalMonthDayNano(Some(interval))) if interval.nanoseconds != 0),
-        )
-    };
-    Ok(matches!(expr.get_type(schema), Ok(DataType::Duration(_)))
-        || (matches!(expr.get_type(schema), Ok(DataType::Interval(_))) && expr.exists(is_timed)?))
-}
-
-fn node(mut expr: Expr, schema: &DFSchema, zone: &str) -> Result<Expr> {
+pub fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     use Operator::*;
     match &mut expr {
         Expr::BinaryExpr(binary)
             if matches!(binary.op, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom) =>
         {
-            unify([&mut *binary.left, &mut *binary.right], schema)?;
+            unify_compared([&mut *binary.left, &mut *binary.right], schema)?;
         }
         Expr::BinaryExpr(binary)
             if matches!(binary.op, And | Or)
@@ -129,86 +110,62 @@ fn node(mut expr: Expr, schema: &DFSchema, zone: &str) -> Result<Expr> {
             let number = datafusion::logical_expr::cast(std::mem::take(&mut *binary.right), DataType::Int8);
             *binary.right = when(is_open, number).end()?.eq(lit(1i8));
         }
-        Expr::BinaryExpr(binary) if binary.op == StringConcat => {
-            spell([&mut *binary.left, &mut *binary.right], schema)?
-        }
-        Expr::BinaryExpr(binary)
-            if matches!(binary.op, Plus | Minus)
-                && (has_time_of_day(&binary.left, schema)? || has_time_of_day(&binary.right, schema)?) =>
-        {
-            for side in [&mut *binary.left, &mut *binary.right]
-                .into_iter()
-                .filter(|side| matches!(side.get_type(schema), Ok(DataType::Date32)))
-            {
-                *side = cast(std::mem::take(side), &DataType::Timestamp(TimeUnit::Microsecond, Some(zone.into())))?;
-            }
-        }
-        Expr::InList(list) => unify(std::iter::once(&mut *list.expr).chain(&mut list.list), schema)?,
+        Expr::InList(list) => unify_compared(std::iter::once(&mut *list.expr).chain(&mut list.list), schema)?,
         Expr::Case(case) => {
             if let Some(value) = &mut case.expr {
-                unify(case.when_then_expr.iter_mut().map(|(test, _)| &mut **test).chain([&mut **value]), schema)?;
+                unify_compared(
+                    case.when_then_expr.iter_mut().map(|(test, _)| &mut **test).chain([&mut **value]),
+                    schema,
+                )?;
             }
             unify(
                 case.when_then_expr.iter_mut().map(|(_, value)| &mut **value).chain(case.else_expr.as_deref_mut()),
                 schema,
             )?;
         }
-        Expr::ScalarFunction(call) => match call.func.name() {
-            "nullif" | "greatest" | "least" | "array" | "make_array" => unify(&mut call.args, schema)?,
-            "concat" if call.args.iter().any(|part| part.get_type(schema).is_ok_and(|kind| kind.is_nested())) => {
-                return Ok(datafusion::functions_nested::expr_fn::array_concat(call.args.clone()));
+        Expr::ScalarFunction(call) if matches!(call.name(), "greatest" | "least") => unify(&mut call.args, schema)?,
+        Expr::InSubquery(test) if let [column] = &test.subquery.subquery.schema().columns()[..] => {
+            let types = [test.expr.get_type(schema)?, test.subquery.subquery.schema().field(0).data_type().clone()];
+            if let Some(kind) = common(&types).filter(|kind| !kind.is_integer() && !kind.is_decimal()) {
+                *test.expr = cast(std::mem::take(&mut *test.expr), &kind)?;
+                let values = cast(Expr::Column(column.clone()), &kind)?.alias("__dredge_value");
+                test.subquery.subquery =
+                    LogicalPlanBuilder::from(test.subquery.subquery.clone()).project([values])?.build()?.into();
             }
-            "concat" | "concat_ws" => spell(&mut call.args, schema)?,
-            // The type keeps only the digits that rounding leaves, and gains one for the carry.
-            "round"
-                if let (Ok(DataType::Decimal128(precision, scale)), Some(digits)) =
-                    (call.args[0].get_type(schema), call.args.get(1).map_or(Some(0), integer)) =>
-            {
-                let kept = digits.clamp(0, scale.max(0).into()) as i8;
-                let kind = DataType::Decimal128(((precision as i8 - scale + 1 + kept) as u8).min(38), kept);
-                return Ok(cast(expr, &kind)?);
-            }
-            "round" if matches!(call.args[0].get_type(schema), Ok(DataType::Float64)) => {
-                return Ok(functions::round(call.args[0].clone(), call.args.get(1).cloned().unwrap_or(lit(0))));
-            }
-            _ => {}
-        },
+        }
         _ => {}
     }
     Ok(expr)
 }
 
+/// The types of a lambda's parameters follow those of its array.
+fn nodes(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let expr = expr.transform_up(|part| node(part, schema).map(Transformed::yes))?.data;
+    match expr.exists(|part| Ok(matches!(part, Expr::Lambda(_))))? {
+        true => Ok(expr.clone().resolve_lambda_variables(schema).map_or(expr, |resolved| resolved.data)),
+        false => Ok(expr),
+    }
+}
+
 /// For an expression that stands outside a query.
-pub fn expr(expr: Expr, schema: &DFSchema, zone: &str) -> Result<Expr> {
+pub fn expr(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    if !has_subquery(&expr) {
+        return nodes(expr, schema);
+    }
     let with_subqueries = LogicalPlan::Filter(datafusion::logical_expr::Filter::new(
         expr,
         Arc::new(LogicalPlanBuilder::empty(false).build()?),
     ));
     let expr = with_subqueries
-        .map_subqueries(|subquery| plan(subquery, zone).map(Transformed::yes))?
+        .map_subqueries(|subquery| plan(subquery).map(Transformed::yes))?
         .data
         .expressions()
         .swap_remove(0);
-    Ok(expr.transform_up(|part| node(part, schema, zone).map(Transformed::yes))?.data)
+    nodes(expr, schema)
 }
 
-/// DataFusion has already cast the values to its own common type.
-fn values(mut rows: Vec<Vec<Expr>>, schema: &DFSchema) -> Result<LogicalPlan> {
-    for (column, field) in schema.fields().iter().enumerate() {
-        for row in &mut rows {
-            if let Expr::Cast(added) = &row[column]
-                && added.field.data_type() == field.data_type()
-                && added.expr.as_literal().is_none()
-            {
-                row[column] = *added.expr.clone();
-            }
-        }
-        unify(rows.iter_mut().map(|row| &mut row[column]), &DFSchema::empty())?;
-    }
-    LogicalPlanBuilder::values(rows)?.build()
-}
-
-fn union(inputs: Vec<Arc<LogicalPlan>>) -> Result<LogicalPlan> {
+/// Gives the columns of several inputs their common types.
+fn conformed(inputs: Vec<Arc<LogicalPlan>>) -> Result<Vec<Arc<LogicalPlan>>> {
     let kind = |column| {
         common(&inputs.iter().map(|input| input.schema().field(column).data_type().clone()).collect::<Vec<_>>())
     };
@@ -221,9 +178,23 @@ fn union(inputs: Vec<Arc<LogicalPlan>>) -> Result<LogicalPlan> {
         let columns = input.schema().columns().into_iter().zip(&kinds).map(column).collect::<Result<Vec<_>>>()?;
         LogicalPlanBuilder::from(input.clone()).project(columns)?.build().map(Arc::new)
     };
-    let inputs =
-        if kinds.iter().any(Option::is_some) { inputs.iter().map(conformed).collect::<Result<_>>()? } else { inputs };
-    Union::try_new_with_loose_types(inputs).map(LogicalPlan::Union)
+    if kinds.iter().any(Option::is_some) { inputs.iter().map(conformed).collect() } else { Ok(inputs) }
+}
+
+/// EXCEPT or INTERSECT.
+fn set_operation(join: Join) -> Result<LogicalPlan> {
+    let (left, is_distinct) = match &*join.left {
+        LogicalPlan::Distinct(rows) => (rows.input().clone(), true),
+        _ => (join.left.clone(), false),
+    };
+    let sides = conformed(vec![left, join.right.clone()])?;
+    let left = if is_distinct {
+        LogicalPlanBuilder::from(sides[0].clone()).distinct()?.build()?.into()
+    } else {
+        sides[0].clone()
+    };
+    let join = Join { left, right: sides[1].clone(), ..join };
+    if is_distinct { LogicalPlan::Join(join).recompute_schema() } else { counting_repeats(&join) }
 }
 
 /// DataFusion plans EXCEPT ALL and INTERSECT ALL as joins that ignore how often a row occurs. Numbering
@@ -243,24 +214,16 @@ fn counting_repeats(join: &Join) -> Result<LogicalPlan> {
         .build()
 }
 
-pub fn plan(plan: LogicalPlan, zone: &str) -> Result<LogicalPlan> {
+pub fn plan(plan: LogicalPlan) -> Result<LogicalPlan> {
     let coerced = plan.transform_up_with_subqueries(|plan| {
         let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
         let plan = plan.map_expressions(|expr| {
             let name = names.save(&expr);
-            Ok(expr
-                .transform_up(|part| node(part, &schema, zone).map(Transformed::yes))?
-                .update_data(|expr| name.restore(expr)))
+            Ok(Transformed::yes(name.restore(nodes(expr, &schema)?)))
         })?;
         let plan = match plan.data {
-            LogicalPlan::Values(rows) => values(rows.values, &rows.schema)?,
-            LogicalPlan::Union(all) => union(all.inputs)?,
-            LogicalPlan::Join(join)
-                if join.null_equality == NullEquality::NullEqualsNull
-                    && !matches!(*join.left, LogicalPlan::Distinct(_)) =>
-            {
-                counting_repeats(&join)?
-            }
+            LogicalPlan::Union(all) => LogicalPlan::Union(Union::try_new_with_loose_types(conformed(all.inputs)?)?),
+            LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNull => set_operation(join)?,
             other => other.recompute_schema()?,
         };
         Ok(Transformed::yes(plan))

@@ -60,6 +60,7 @@ impl Engine {
         options.execution.enable_ansi_mode = true;
         // Our scans read whole columns, and moving `s.field` towards them makes columns clash by name.
         options.optimizer.enable_leaf_expression_pushdown = false;
+        options.sql_parser.enable_subquery_sort_elimination = false;
         // Scans come balanced, and rows in their order compress and skip better.
         options.optimizer.enable_round_robin_repartition = false;
         // Our scans take no dynamic filters, so building them would be waste.

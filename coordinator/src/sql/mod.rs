@@ -9,6 +9,7 @@ mod coerce;
 mod columns;
 mod dialect;
 mod engine;
+mod factors;
 pub mod functions;
 mod parse;
 mod planner;

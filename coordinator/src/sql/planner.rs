@@ -1,5 +1,6 @@
 //! Plans the queries and expressions of one statement, against one version of each table.
 
+use super::factors::Factors;
 use super::relations::Relations;
 use super::{Engine, Expr as SqlExpr, Query, Source, coerce, columns, functions, rewrite, spelling};
 use crate::log::Snapshot;
@@ -8,7 +9,7 @@ use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::{DFSchema, DataFusionError, Result as PlanResult, ScalarValue, SchemaError, TableReference};
-use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
+use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner};
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
@@ -27,12 +28,17 @@ pub struct Planner<'a> {
     pub engine: &'a Engine,
     pub source: &'a Source,
     pub(super) relations: RefCell<Relations>,
+    expr_planners: Vec<Arc<dyn ExprPlanner>>,
+    relation_planners: [Arc<dyn RelationPlanner>; 1],
 }
 
 impl<'a> Planner<'a> {
     /// Sources that `inputs` names are read as it says. Scans and ranges give only `slice` of their rows.
     pub fn new(session: &'a Session, source: &'a Source, inputs: Inputs, slice: Slice) -> Result<Self> {
-        Ok(Self { session, engine: session.engine()?, source, relations: RefCell::new(Relations::new(inputs, slice)) })
+        let (engine, relations) = (session.engine()?, RefCell::new(Relations::new(inputs, slice)));
+        let mut expr_planners = engine.state.expr_planners().to_vec();
+        expr_planners.insert(0, Arc::new(functions::Operators { zone: session.settings.time_zone().into() }));
+        Ok(Self { session, engine, source, relations, expr_planners, relation_planners: [Arc::new(Factors)] })
     }
 
     /// Makes queries that name this table read this very snapshot.
@@ -71,9 +77,13 @@ impl<'a> Planner<'a> {
     pub fn plan_from(&self, source: &Source, query: &Query) -> Result<LogicalPlan> {
         let mut query = query.clone();
         rewrite::apply(self, source, &mut query)?;
+        self.plan_rewritten(source, query)
+    }
+
+    pub(super) fn plan_rewritten(&self, source: &Source, query: Query) -> Result<LogicalPlan> {
         self.sql()
             .sql_statement_to_plan(ast::Statement::Query(query.into()))
-            .and_then(|plan| coerce::plan(plan, self.session.settings.time_zone()))
+            .and_then(coerce::plan)
             .map_err(|error| self.explained(source, error))
     }
 
@@ -92,10 +102,11 @@ impl<'a> Planner<'a> {
 
     fn expr_from(&self, source: &Source, expr: &SqlExpr, schema: &DFSchema) -> Result<Expr> {
         let mut expr = expr.clone();
+        rewrite::rows_in_condition(&mut expr)?;
         rewrite::apply(self, source, &mut expr)?;
         self.sql()
             .sql_to_expr(expr, schema, &mut PlannerContext::new())
-            .and_then(|expr| coerce::expr(expr, schema, self.session.settings.time_zone()))
+            .and_then(|expr| coerce::expr(expr, schema))
             .map_err(|error| self.explained(source, error))
     }
 
@@ -213,11 +224,15 @@ impl<'a> Planner<'a> {
                 if let Some(name) =
                     message.strip_prefix("Invalid function '").and_then(|rest| rest.split('\'').next()) =>
             {
-                let known = [self.udf_names(), self.udaf_names(), self.udwf_names()].concat();
-                source.error_about(
-                    name,
-                    format!("there is no function `{name}`.{}", suggestion(name, known.iter().map(String::as_str))),
-                )
+                let mut known = [self.udf_names(), self.udaf_names(), self.udwf_names()].concat();
+                known.extend(rewrite::function_names().map(String::from));
+                let message = match rewrite::function_names().any(|known| known == name) {
+                    true => format!("the function `{name}` does not take these arguments"),
+                    false => {
+                        format!("there is no function `{name}`.{}", suggestion(name, known.iter().map(String::as_str)))
+                    }
+                };
+                source.error_about(name, message)
             }
             DataFusionError::Execution(message) | DataFusionError::Internal(message) => {
                 Error::new(Kind::Request, message)
@@ -259,7 +274,11 @@ impl ContextProvider for Planner<'_> {
     }
 
     fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
-        self.engine.state.expr_planners()
+        &self.expr_planners
+    }
+
+    fn get_relation_planners(&self) -> &[Arc<dyn RelationPlanner>] {
+        &self.relation_planners
     }
 
     fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {

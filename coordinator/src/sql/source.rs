@@ -49,6 +49,12 @@ pub fn split(text: &str) -> Result<Vec<Source>> {
     Ok(sources)
 }
 
+/// Reads `uD83D\uDE00`.
+fn surrogate_pair(text: &str) -> Option<char> {
+    let unit = |digits: &str| u16::from_str_radix(digits, 16).ok();
+    char::decode_utf16([unit(text.get(1..5)?)?, unit(text.get(5..11)?.strip_prefix("\\u")?)?]).next()?.ok()
+}
+
 /// The value of a string literal, by Spark's rules.
 fn unescaped(raw: &str, quote: char) -> String {
     let mut text = String::new();
@@ -66,7 +72,7 @@ fn unescaped(raw: &str, quote: char) -> String {
         };
         let Some(next) = rest.chars().next() else { break };
         let (value, length) = match next {
-            'u' => coded(1, 4, 16),
+            'u' => coded(1, 4, 16).or_else(|| surrogate_pair(rest).map(|c| (c, 11))),
             'U' => coded(1, 8, 16),
             '0' | '1' => coded(0, 3, 8).or((next == '0').then_some(('\0', 1))),
             'b' => Some(('\u{8}', 1)),
@@ -152,6 +158,21 @@ impl Source {
             .filter(|spelled| spelled.to_lowercase() == name.value)
             .unwrap_or(&name.value)
             .clone()
+    }
+
+    /// The letter case of a name after `:` or `.`. The parser keeps no place for the names in `v:a.b`.
+    pub fn spelled_in_path(&self, name: &str) -> Result<String> {
+        let uses = self.tokens.windows(2).filter(|pair| {
+            matches!((&pair[0].token, &pair[1].token), (Token::Colon | Token::Period, Token::Word(word)) if word.value == name)
+        });
+        let mut spellings = uses.map(|pair| self.spellings.get(&pair[1].span.start).map_or(name, String::as_str));
+        let first = spellings.next().unwrap_or(name);
+        match spellings.all(|other| other == first) {
+            true => Ok(first.into()),
+            false => {
+                Err(self.error_about(name, format!("`{name}` is spelled in several ways; write ['{first}'] in a path")))
+            }
+        }
     }
 
     /// Every name and keyword, in lower case.
@@ -242,7 +263,14 @@ fn suffix_type(suffix: &str, number: &str) -> Option<String> {
         "f" => "float".into(),
         "d" => "double".into(),
         "bd" => {
-            format!("decimal({},{})", (whole.trim_start_matches('0').len() + fraction.len()).max(1), fraction.len())
+            let (fraction, exponent) = fraction.split_once(['e', 'E']).unwrap_or((fraction, "0"));
+            let (whole, exponent) = whole.split_once(['e', 'E']).unwrap_or((whole, exponent));
+            let exponent = i64::from(exponent.parse::<i32>().ok()?);
+            let scale = (fraction.len() as i64 - exponent).max(0);
+            format!(
+                "decimal({},{scale})",
+                ((whole.trim_start_matches('0').len() as i64 + exponent).max(0) + scale).max(1)
+            )
         }
         _ => return None,
     })

@@ -36,6 +36,12 @@ fn in_body<'a>(body: &'a SetExpr, names: &mut Vec<&'a Ident>) {
                 SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) => parts.last(),
                 _ => None,
             }));
+            for item in &select.projection {
+                if let SelectItem::ExprWithAliases { aliases, .. } = item {
+                    names.extend(aliases);
+                }
+            }
+            names.extend(select.lateral_views.iter().flat_map(|view| &view.lateral_col_alias));
             let relations = select.from.iter().flat_map(|table| {
                 std::iter::once(&table.relation).chain(table.joins.iter().map(|join| &join.relation))
             });

@@ -9,6 +9,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use dredge_common::fail;
+use dredge_worker::functions::convert;
 use std::sync::Arc;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,20 +27,23 @@ use Operation::*;
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Arithmetic {
     operation: Operation,
+    /// Whether an overflow gives null.
+    is_lenient: bool,
     signature: Signature,
 }
 
 pub fn all() -> Vec<ScalarUDF> {
-    [Add, Subtract, Multiply, Divide, Remainder, IntegerDivide].map(Operation::function).into()
+    let strict = [Add, Subtract, Multiply, Divide, Remainder, IntegerDivide].map(|operation| operation.function(false));
+    strict.into_iter().chain([Add, Subtract, Multiply].map(|operation| operation.function(true))).collect()
 }
 
 impl Operation {
-    fn function(self) -> ScalarUDF {
-        Arithmetic { operation: self, signature: Signature::user_defined(Volatility::Immutable) }.into()
+    fn function(self, is_lenient: bool) -> ScalarUDF {
+        Arithmetic { operation: self, is_lenient, signature: Signature::user_defined(Volatility::Immutable) }.into()
     }
 
     pub fn apply(self, left: Expr, right: Expr) -> Expr {
-        self.function().call(vec![left, right])
+        self.function(false).call(vec![left, right])
     }
 
     /// The precision and scale of the result. Past 38 digits the fraction gives way, down to 6.
@@ -69,6 +73,9 @@ fn digits(kind: &DataType) -> (i32, i32) {
 impl ScalarUDFImpl for Arithmetic {
     fn name(&self) -> &str {
         match self.operation {
+            Add if self.is_lenient => "try_add",
+            Subtract if self.is_lenient => "try_subtract",
+            Multiply if self.is_lenient => "try_multiply",
             Add => "dredge_add",
             Subtract => "dredge_subtract",
             Multiply => "dredge_multiply",
@@ -125,27 +132,50 @@ impl ScalarUDFImpl for Arithmetic {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let result = match self.is_lenient {
+            true => self.leniently(&ColumnarValue::values_to_arrays(&call.args)?, call.return_type())?,
+            false => self.strictly(&call.args, call.return_type())?,
+        };
+        super::like_arguments(result, &call.args)
+    }
+}
+
+impl Arithmetic {
+    /// Halves the operands until the rows that overflow are alone.
+    fn leniently(&self, operands: &[ArrayRef], wanted: &DataType) -> Result<ArrayRef> {
+        let rows = operands[0].len();
+        match self.strictly(&operands.iter().cloned().map(ColumnarValue::Array).collect::<Vec<_>>(), wanted) {
+            Err(_) if rows <= 1 => Ok(arrow::array::new_null_array(wanted, rows)),
+            Err(_) => {
+                let part =
+                    |start, count| self.leniently(&[0, 1].map(|side| operands[side].slice(start, count)), wanted);
+                Ok(arrow::compute::concat(&[&part(0, rows / 2)?, &part(rows / 2, rows - rows / 2)?])?)
+            }
+            result => result,
+        }
+    }
+
+    fn strictly(&self, operands: &[ColumnarValue], wanted: &DataType) -> Result<ArrayRef> {
         let datum = |value: &ColumnarValue| -> Result<Box<dyn Datum>> {
             Ok(match value {
                 ColumnarValue::Scalar(scalar) => Box::new(Scalar::new(scalar.to_array()?)),
                 ColumnarValue::Array(array) => Box::new(array.clone()),
             })
         };
-        let arrays = || ColumnarValue::values_to_arrays(&call.args);
-        let (left, right) = (&*datum(&call.args[0])?, &*datum(&call.args[1])?);
-        let kind = call.args[0].data_type();
+        let arrays = || ColumnarValue::values_to_arrays(operands);
+        let (left, right) = (&*datum(&operands[0])?, &*datum(&operands[1])?);
+        let kind = operands[0].data_type();
         if kind.is_floating() && matches!(self.operation, Divide | Remainder) {
             check_divisors(&arrays()?)?;
         }
-        let result = match self.operation {
-            _ if kind.is_decimal() => super::cast::convert(&decimal(self.operation, &arrays()?)?, call.return_type())?,
+        Ok(match self.operation {
+            _ if kind.is_decimal() => convert(&decimal(self.operation, &arrays()?)?, wanted)?,
             Add => numeric::add(left, right)?,
             Subtract => numeric::sub(left, right)?,
             Multiply => numeric::mul(left, right)?,
             Divide | IntegerDivide => numeric::div(left, right)?,
             Remainder => numeric::rem(left, right)?,
-        };
-        super::like_arguments(result, &call.args)
+        })
     }
 }
 

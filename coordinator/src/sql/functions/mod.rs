@@ -6,17 +6,18 @@ mod cast;
 mod fingerprint;
 mod operators;
 mod small;
-mod text;
 
 pub use cast::{assign, cast};
-pub use small::{check, round};
+pub use operators::{Operators, SETTLE};
+pub use small::check;
 
 use arrow::array::ArrayRef;
 use datafusion::common::ScalarValue;
 use datafusion::execution::{FunctionRegistry, SessionState};
-use datafusion::logical_expr::ColumnarValue;
 use datafusion::logical_expr::planner::ExprPlanner;
-use dredge_common::Result;
+use datafusion::logical_expr::{ColumnarValue, Expr};
+use dredge_common::{Error, Result};
+use dredge_worker::functions::{Kernel, with_lambdas};
 use std::sync::Arc;
 
 pub const CAST: &str = "dredge_cast";
@@ -27,6 +28,12 @@ pub const AS_TEXT: &str = "dredge_as_text";
 
 pub fn register(state: &mut SessionState) -> Result<()> {
     datafusion_spark::register_all(state)?;
+    for kernel in Kernel::all() {
+        state.register_udf(Arc::new(kernel.function()))?;
+    }
+    for function in with_lambdas() {
+        state.register_higher_order_function(Arc::new(function))?;
+    }
     for function in crate::write::struct_functions() {
         state.register_udf(Arc::new(function))?;
     }
@@ -39,8 +46,14 @@ pub fn register(state: &mut SessionState) -> Result<()> {
 }
 
 /// These go before DataFusion's own.
-pub fn planners() -> [Arc<dyn ExprPlanner>; 2] {
-    [Arc::new(operators::Operators), Arc::new(datafusion_spark::planner::SparkFunctionPlanner)]
+pub fn planners() -> [Arc<dyn ExprPlanner>; 1] {
+    [Arc::new(datafusion_spark::planner::SparkFunctionPlanner)]
+}
+
+/// A call of a kernel that needs no time zone.
+pub fn kernel(name: &str, arguments: Vec<Expr>) -> Result<Expr> {
+    let kernel = Kernel::named(name).ok_or_else(|| Error::internal(format!("there is no kernel {name}")))?;
+    Ok(kernel.function().call(arguments))
 }
 
 /// A result that is one value if all the arguments were.

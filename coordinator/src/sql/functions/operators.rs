@@ -1,7 +1,9 @@
 //! Plans operators and field access by Spark's rules.
 
 use super::arithmetic::Operation;
-use arrow::datatypes::{DataType, Field};
+use super::{cast, kernel};
+use arrow::datatypes::{DataType, Field, IntervalMonthDayNano};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Column, DFSchema, Result, ScalarValue, TableReference};
 use datafusion::functions::core::expr_fn::get_field;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr};
@@ -9,11 +11,64 @@ use datafusion::logical_expr::{Expr, ExprSchemable, GetFieldAccess, lit};
 use datafusion::sql::sqlparser::ast::BinaryOperator as Op;
 use dredge_common::fail;
 use dredge_common::settings::suggestion;
+use dredge_worker::functions::timestamp;
+
+/// `x SETTLE NULL` is `x` with its types reconciled at once, so that what is planned around it sees its true type.
+pub const SETTLE: &str = "__dredge_settle";
 
 #[derive(Debug)]
-pub struct Operators;
+pub struct Operators {
+    pub zone: String,
+}
 
-/// A struct's field by its name in any letter case, or a map's value by its key.
+fn is_interval(kind: &DataType) -> bool {
+    matches!(kind, DataType::Interval(_) | DataType::Duration(_))
+}
+
+fn has_interval(expr: &Expr, test: fn(&IntervalMonthDayNano) -> bool) -> Result<bool> {
+    expr.exists(|part| Ok(matches!(part.as_literal(), Some(ScalarValue::IntervalMonthDayNano(Some(own))) if test(own))))
+}
+
+impl Operators {
+    /// Arithmetic on dates, times and intervals, with the time or the interval that is scaled on the left.
+    fn on_times(
+        &self,
+        op: &Op,
+        (left, kind): (&Expr, &DataType),
+        (right, other): (&Expr, &DataType),
+    ) -> Result<Option<Expr>> {
+        let instant = timestamp(Some(&self.zone));
+        let signed = || if *op == Op::Minus { Expr::Negative(right.clone().into()) } else { right.clone() };
+        let is_time = |kind: &DataType| matches!(kind, DataType::Date32 | DataType::Timestamp(..));
+        Ok(Some(match (op, kind) {
+            (Op::Plus | Op::Minus, DataType::Date32) if other.is_integer() => {
+                kernel("date_add", vec![left.clone(), signed()])?
+            }
+            (Op::Plus | Op::Minus, _) if is_time(kind) && is_interval(other) => {
+                // Hours, minutes or seconds make a date a timestamp.
+                let is_timed =
+                    matches!(other, DataType::Duration(_)) || has_interval(right, |own| own.nanoseconds != 0)?;
+                let start =
+                    if is_timed && *kind == DataType::Date32 { cast(left.clone(), &instant)? } else { left.clone() };
+                kernel("add_interval", vec![start, signed()])?
+            }
+            (Op::Minus, _)
+                if is_time(kind) && is_time(other) && (kind, other) != (&DataType::Date32, &DataType::Date32) =>
+            {
+                kernel("time_between", vec![left.clone(), right.clone()])?
+            }
+            (Op::Multiply | Op::Divide, _) if is_interval(kind) && other.is_numeric() => {
+                let factor =
+                    if *op == Op::Divide { Operation::Divide.apply(lit(1.0), right.clone()) } else { right.clone() };
+                let name = if has_interval(left, |own| own.months != 0)? { "scale_months" } else { "scale_time" };
+                kernel(name, vec![left.clone(), factor])?
+            }
+            _ => return Ok(None),
+        }))
+    }
+}
+
+/// A struct's field by its name in any letter case, that of each struct in an array, or a map's value by its key.
 fn member(base: Expr, kind: &DataType, name: &str) -> Result<(Expr, DataType)> {
     match kind {
         DataType::Struct(fields) => {
@@ -27,7 +82,15 @@ fn member(base: Expr, kind: &DataType, name: &str) -> Result<(Expr, DataType)> {
             }
         }
         DataType::Map(entry, _) if let DataType::Struct(pair) = entry.data_type() => {
-            Ok((get_field(base, ScalarValue::Utf8View(Some(name.into()))), pair[1].data_type().clone()))
+            Ok((kernel("subscript", vec![base, lit(name)])?, pair[1].data_type().clone()))
+        }
+        DataType::List(element)
+            if let DataType::Struct(fields) = element.data_type()
+                && let Some(field) = fields.iter().find(|field| field.name().to_lowercase() == name.to_lowercase()) =>
+        {
+            let wanted = ScalarValue::try_from(DataType::Struct(vec![field.clone()].into()))?;
+            let kind = DataType::List(Field::new("element", field.data_type().clone(), true).into());
+            Ok((kernel("field_of_each", vec![base, lit(wanted)])?, kind))
         }
         _ => fail!(Request, "{base} has no field `{name}`, since it is not a struct"),
     }
@@ -35,9 +98,20 @@ fn member(base: Expr, kind: &DataType, name: &str) -> Result<(Expr, DataType)> {
 
 impl ExprPlanner for Operators {
     fn plan_binary_op(&self, expr: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+        if matches!(&expr.op, Op::Custom(name) if name == SETTLE) {
+            return crate::sql::coerce::node(expr.left, schema).map(PlannerResult::Planned);
+        }
         let (Ok(left), Ok(right)) = (expr.left.get_type(schema), expr.right.get_type(schema)) else {
             return Ok(PlannerResult::Original(expr));
         };
+        let (first, second) = ((&expr.left, &left), (&expr.right, &right));
+        let mut on_times = self.on_times(&expr.op, first, second)?;
+        if on_times.is_none() && matches!(expr.op, Op::Plus | Op::Multiply) {
+            on_times = self.on_times(&expr.op, second, first)?;
+        }
+        if let Some(planned) = on_times {
+            return Ok(PlannerResult::Planned(planned));
+        }
         let operation = match expr.op {
             Op::Plus => Operation::Add,
             Op::Minus => Operation::Subtract,
@@ -64,9 +138,8 @@ impl ExprPlanner for Operators {
             (GetFieldAccess::NamedStructField { ref name }, ref kind) if let Some(Some(name)) = name.try_as_str() => {
                 return Ok(PlannerResult::Planned(member(expr, kind, name)?.0));
             }
-            // Spark counts elements from 0, DataFusion from 1.
-            (GetFieldAccess::ListIndex { key }, DataType::List(_)) => {
-                GetFieldAccess::ListIndex { key: super::small::index(expr.clone(), *key).into() }
+            (GetFieldAccess::ListIndex { key }, DataType::List(_) | DataType::Map(..)) => {
+                return Ok(PlannerResult::Planned(kernel("subscript", vec![expr, *key])?));
             }
             (other, _) => other,
         };

@@ -1,128 +1,27 @@
-//! Spark's functions that DataFusion lacks, or has with another meaning, as expressions that it has.
+//! Replaces a call by its definition, or by the kernel of its name.
 
-use super::expressions::text;
-use super::patterns;
-use crate::sql::{Expr, Source};
+use super::definitions::{AGGREGATES, DEFINITIONS, ESTIMATES, FIELDS, MISLEADING, lists};
+use super::expressions::{call, cast_to, plain_cast, text};
+use crate::sql::{Expr, Source, columns};
 use datafusion::sql::sqlparser::ast::{
-    Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, NullTreatment, ObjectName, Value,
-    visit_expressions_mut,
+    Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, Ident, NullTreatment,
+    ObjectName, Value, visit_expressions_mut,
 };
-use dredge_common::{Error, Result, fail};
+use dredge_common::schema::{Schema, Type};
+use dredge_common::{Error, Kind, Result, fail};
+use dredge_worker::functions::{Kernel, PREFIX};
 use std::ops::ControlFlow;
 
 /// In a definition, marks DataFusion's own function, which is not expanded again.
 const NATIVE: &str = "native_";
 
-/// Names, the number of arguments, and a definition in which `_1` stands for the first of them. The
-/// aggregates in a definition take over the call's DISTINCT, FILTER and OVER.
-const DEFINITIONS: &[(&str, usize, &str)] = &[
-    ("sum", 1, "dredge_sum_result(native_sum(dredge_sum_input(_1)))"),
-    ("avg mean", 1, "dredge_average(sum(dredge_average_input(_1)) / native_count(_1), sum(dredge_average_input(_1)))"),
-    ("array_agg", 1, "native_collect_list(_1)"),
-    ("count_if", 1, "native_count(CASE WHEN _1 THEN 1 END)"),
-    ("every", 1, "native_bool_and(_1)"),
-    ("any some", 1, "native_bool_or(_1)"),
-    ("first any_value", 1, "native_first_value(_1)"),
-    ("last", 1, "native_last_value(_1)"),
-    ("row_number", 0, "CAST(native_row_number() AS INT)"),
-    ("rank", 0, "CAST(native_rank() AS INT)"),
-    ("dense_rank", 0, "CAST(native_dense_rank() AS INT)"),
-    ("nvl ifnull", 2, "coalesce(_1, _2)"),
-    ("nvl2", 3, "CASE WHEN _1 IS NOT NULL THEN _2 ELSE _3 END"),
-    ("if iff", 3, "CASE WHEN _1 THEN _2 ELSE _3 END"),
-    ("isnull", 1, "_1 IS NULL"),
-    ("isnotnull", 1, "_1 IS NOT NULL"),
-    ("string", 1, "CAST(_1 AS STRING)"),
-    ("boolean", 1, "CAST(_1 AS BOOLEAN)"),
-    ("int", 1, "CAST(_1 AS INT)"),
-    ("bigint", 1, "CAST(_1 AS BIGINT)"),
-    ("float", 1, "CAST(_1 AS FLOAT)"),
-    ("double", 1, "CAST(_1 AS DOUBLE)"),
-    ("date to_date", 1, "CAST(_1 AS DATE)"),
-    ("timestamp to_timestamp", 1, "CAST(_1 AS TIMESTAMP)"),
-    ("negative", 1, "-_1"),
-    ("mod", 2, "_1 % _2"),
-    ("try_divide", 2, "CASE WHEN _2 <> 0 THEN _1 / _2 END"),
-    ("sign", 1, "signum(CAST(_1 AS DOUBLE))"),
-    ("abs", 1, "CASE WHEN _1 < 0 THEN -_1 ELSE _1 END"),
-    ("log ln", 1, "CASE WHEN _1 > 0 THEN native_ln(CAST(_1 AS DOUBLE)) END"),
-    ("log2", 1, "CASE WHEN _1 > 0 THEN native_log2(CAST(_1 AS DOUBLE)) END"),
-    ("log10", 1, "CASE WHEN _1 > 0 THEN native_log10(CAST(_1 AS DOUBLE)) END"),
-    ("rand", 0, "random()"),
-    ("current_date curdate", 0, "CAST(now() AS DATE)"),
-    ("year", 1, "CAST(date_part('year', dredge_temporal(_1)) AS INT)"),
-    ("quarter", 1, "CAST(date_part('quarter', dredge_temporal(_1)) AS INT)"),
-    ("month", 1, "CAST(date_part('month', dredge_temporal(_1)) AS INT)"),
-    ("day dayofmonth", 1, "CAST(date_part('day', dredge_temporal(_1)) AS INT)"),
-    ("dayofyear", 1, "CAST(date_part('doy', dredge_temporal(_1)) AS INT)"),
-    ("dayofweek", 1, "CAST(date_part('dow', dredge_temporal(_1)) AS INT)"),
-    ("weekofyear", 1, "CAST(date_part('week', dredge_temporal(_1)) AS INT)"),
-    ("hour", 1, "CAST(date_part('hour', dredge_temporal(_1)) AS INT)"),
-    ("minute", 1, "CAST(date_part('minute', dredge_temporal(_1)) AS INT)"),
-    ("second", 1, "CAST(date_part('second', dredge_temporal(_1)) AS INT)"),
-    ("date_trunc", 2, "native_date_trunc(_1, CAST(_2 AS TIMESTAMP))"),
-    ("date_add dateadd", 2, "native_date_add(CAST(_1 AS DATE), _2)"),
-    ("date_sub", 2, "native_date_sub(CAST(_1 AS DATE), _2)"),
-    ("datediff date_diff", 2, "native_date_diff(CAST(_1 AS DATE), CAST(_2 AS DATE))"),
-    ("add_months", 2, "native_add_months(CAST(_1 AS DATE), _2)"),
-    ("last_day", 1, "native_last_day(CAST(_1 AS DATE))"),
-    ("timestamp_seconds", 1, "CAST(_1 AS TIMESTAMP)"),
-    ("timestamp_millis", 1, "CAST(_1 * 0.001 AS TIMESTAMP)"),
-    ("timestamp_micros", 1, "CAST(_1 * 0.000001 AS TIMESTAMP)"),
-    ("unix_timestamp to_unix_timestamp", 1, "CAST(CAST(_1 AS TIMESTAMP) AS BIGINT)"),
-    ("unix_timestamp to_unix_timestamp", 2, "CAST(to_timestamp(_1, _2) AS BIGINT)"),
-    ("from_unixtime", 1, "CAST(CAST(CAST(_1 AS BIGINT) AS TIMESTAMP) AS STRING)"),
-    ("from_unixtime", 2, "date_format(CAST(CAST(_1 AS BIGINT) AS TIMESTAMP), _2)"),
-    ("date_format", 2, "native_to_char(CAST(_1 AS TIMESTAMP), _2)"),
-    ("to_date", 2, "CAST(to_timestamp(_1, _2) AS DATE)"),
-    ("to_timestamp", 2, "CAST(dredge_parse_time(CAST(_1 AS STRING), _2) AS TIMESTAMP)"),
-    ("left", 2, "native_left(CAST(_1 AS STRING), CASE WHEN _2 < 0 THEN 0 ELSE _2 END)"),
-    ("right", 2, "native_right(CAST(_1 AS STRING), CASE WHEN _2 < 0 THEN 0 ELSE _2 END)"),
-    ("replace", 2, "replace(_1, _2, '')"),
-    ("locate position", 2, "strpos(_2, _1)"),
-    ("ltrim", 2, "native_ltrim(_2, _1)"),
-    ("rtrim", 2, "native_rtrim(_2, _1)"),
-    ("lcase", 1, "lower(_1)"),
-    ("ucase", 1, "upper(_1)"),
-    ("initcap", 1, "dredge_initcap(CAST(_1 AS STRING))"),
-    ("startswith", 2, "starts_with(_1, _2)"),
-    ("endswith", 2, "ends_with(_1, _2)"),
-    ("regexp_replace", 3, "native_regexp_replace(_1, _2, _3, 'g')"),
-    ("size cardinality array_size", 1, "CASE WHEN _1 IS NOT NULL THEN native_size(_1) END"),
-    ("array_remove", 2, "array_remove_all(_1, _2)"),
-    ("explode", 1, "unnest(_1)"),
-];
-
-/// DataFusion's functions of these names would give other results than Spark's.
-const MISLEADING: &[&str] = &[
-    "to_char",
-    "to_date",
-    "to_timestamp",
-    "date_format",
-    "from_unixtime",
-    "regexp_replace",
-    "ltrim",
-    "rtrim",
-    "element_at",
-    "array_position",
-    "array_sort",
-];
-
-const AGGREGATES: &[&str] = &[
-    "sum",
-    "count",
-    "collect_list",
-    "bool_and",
-    "bool_or",
-    "first_value",
-    "last_value",
-    "row_number",
-    "rank",
-    "dense_rank",
-];
-
 pub fn name(function: &Function) -> String {
     function.name.to_string().to_lowercase()
+}
+
+/// Those that are defined here or have a kernel.
+pub fn function_names() -> impl Iterator<Item = &'static str> {
+    DEFINITIONS.iter().flat_map(|(names, ..)| names.split(' ')).chain(Kernel::all().map(Kernel::name))
 }
 
 pub fn arguments(function: &mut Function) -> Vec<&mut Expr> {
@@ -135,100 +34,193 @@ pub fn arguments(function: &mut Function) -> Vec<&mut Expr> {
         .collect()
 }
 
-/// Called once a call's arguments are rewritten.
-pub fn unmark(function: &mut Function) {
-    if let Some(name) = name(function).strip_prefix(NATIVE) {
+/// The arguments, unless one is named or is `*`.
+pub fn plain_arguments(function: &mut Function) -> Option<Vec<Expr>> {
+    let count = if let FunctionArguments::List(list) = &function.args { list.args.len() } else { 0 };
+    Some(arguments(function).into_iter().map(|argument| argument.clone()).collect::<Vec<_>>())
+        .filter(|given| given.len() == count)
+}
+
+/// Gives a call, whose arguments are rewritten, the name that it has in a plan.
+pub fn resolve(function: &mut Function) {
+    let (name, count) = (name(function), arguments(function).len());
+    if let Some(name) = name.strip_prefix(NATIVE) {
         function.name = ObjectName::from(vec![Ident::new(name)]);
-    }
-}
-
-fn definition(name: &str, count: usize) -> Option<String> {
-    let listed = |start: usize, step: usize| {
-        (start..=count).step_by(step).map(|number| format!("_{number}")).collect::<Vec<_>>()
-    };
-    match name {
-        // As a CASE, its types are reconciled by Spark's rules.
-        "coalesce" if count > 1 => {
-            let branches: String =
-                (1..count).map(|number| format!("WHEN _{number} IS NOT NULL THEN _{number} ")).collect();
-            Some(format!("CASE {branches}ELSE _{count} END"))
+    } else if let Some(kernel) = Kernel::named(name.trim_start_matches(PREFIX)).filter(|kernel| kernel.accepts(count))
+        && let FunctionArguments::List(list) = &mut function.args
+        && list.args.len() == count
+    {
+        function.name = ObjectName::from(vec![Ident::new(format!("{PREFIX}{}", kernel.name()))]);
+        if kernel.is_zoned {
+            list.args.insert(
+                0,
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(plain_cast(Expr::value(Value::Null), "TIMESTAMP"))),
+            );
         }
-        "map" if count.is_multiple_of(2) => Some(format!(
-            "map_from_arrays(make_array({}), make_array({}))",
-            listed(1, 2).join(", "),
-            listed(2, 2).join(", ")
-        )),
-        _ => DEFINITIONS
-            .iter()
-            .find(|(names, takes, _)| *takes == count && names.split(' ').any(|known| known == name))
-            .map(|(.., sql)| sql.to_string()),
     }
 }
 
-/// Turns Java's patterns into the ones that Rust's libraries read.
-fn translate_patterns(name: &str, arguments: &mut [Expr]) -> Result<()> {
-    let (pattern, translate): (_, fn(&str) -> Result<String>) = match (name, arguments) {
-        ("date_format" | "to_timestamp", [_, pattern]) => (pattern, patterns::time),
-        ("regexp_replace", [_, _, replacement]) => (replacement, patterns::replacement),
-        _ => return Ok(()),
+pub fn literal(expr: &Expr) -> Option<&str> {
+    match expr {
+        Expr::Nested(inner) => literal(inner),
+        Expr::Value(value) if let Value::SingleQuotedString(text) = &value.value => Some(text),
+        _ => None,
+    }
+}
+
+/// The definition of a field of EXTRACT, in which `_1` is the time.
+pub fn field(name: &str) -> Option<&'static str> {
+    FIELDS.iter().find(|(names, _)| lists(names, &name.to_lowercase())).map(|(_, sql)| *sql)
+}
+
+fn definition(name: &str, given: &[Expr], source: &Source) -> Option<String> {
+    let count = given.len();
+    let each = |numbers: &mut dyn Iterator<Item = usize>, part: &dyn Fn(usize) -> String, separator: &str| {
+        numbers.map(part).collect::<Vec<_>>().join(separator)
     };
-    let mut literal = &*pattern;
-    while let Expr::Nested(inner) = literal {
-        literal = inner;
-    }
-    match literal {
-        Expr::Value(value) if let Value::SingleQuotedString(java) = &value.value => *pattern = text(translate(java)?),
-        _ => fail!(Request, "the last argument of {name} must be a literal string"),
-    }
+    let listed = |start: usize, step: usize| each(&mut (start..=count).step_by(step), &|n| format!("_{n}"), ", ");
+    Some(match (name, given) {
+        ("coalesce", [_]) => "_1".into(),
+        // As a CASE, its types are reconciled by Spark's rules.
+        ("coalesce", [_, ..]) => {
+            format!(
+                "CASE {} ELSE _{count} END",
+                each(&mut (1..count), &|n| format!("WHEN _{n} IS NOT NULL THEN _{n}"), " ")
+            )
+        }
+        ("decode", [_, _, _, ..]) => {
+            let branches = each(&mut (2..count).step_by(2), &|n| format!("WHEN _1 <=> _{n} THEN _{}", n + 1), " ");
+            format!(
+                "CASE {branches} ELSE {} END",
+                if count.is_multiple_of(2) { format!("_{count}") } else { "NULL".into() }
+            )
+        }
+        ("count", [_, _, ..]) => format!(
+            "native_count(CASE WHEN {} THEN struct({}) END)",
+            each(&mut (1..=count), &|n| format!("_{n} IS NOT NULL"), " AND "),
+            each(&mut (1..=count), &|n| format!("_{n} AS c{n}"), ", ")
+        ),
+        ("map", _) if count.is_multiple_of(2) => {
+            format!("map_from_arrays(array({}), array({}))", listed(1, 2), listed(2, 2))
+        }
+        ("printf", _) => format!("format_string({})", listed(1, 1)),
+        ("arrays_zip", [_, ..]) => {
+            let label = |n: usize| match &given[n - 1] {
+                Expr::Identifier(name) => source.spelled(name),
+                Expr::CompoundIdentifier(parts) => source.spelled(&parts[parts.len() - 1]),
+                _ => (n - 1).to_string(),
+            };
+            format!(
+                "dredge_transform_fields(zip_arrays({}), ({}) -> struct({}))",
+                listed(1, 1),
+                each(&mut (1..=count), &|n| format!("z{n}"), ", "),
+                each(&mut (1..=count), &|n| format!("z{n} AS {}", crate::sql::quote(&label(n))), ", ")
+            )
+        }
+        ("date_part" | "datepart", [part, _]) => field(literal(part)?)?.replace("_1", "_2"),
+        // With a number for its second argument, it is DataFusion's function of numbers.
+        ("trunc", [_, unit]) if literal(unit).is_some() => "trunc_date(_1, _2)".into(),
+        ("encode" | "decode", [_, format])
+            if literal(format).is_some_and(|format| lists("hex base64 base64pad", format)) =>
+        {
+            format!("native_{name}(_1, _2)")
+        }
+        ("round", [_, digits]) if digits.to_string().parse::<i32>().is_err() => "native_round(_1, _2)".into(),
+        ("to_binary", [_]) => "unhex(_1)".into(),
+        ("to_binary", [_, format]) => match literal(format)?.to_lowercase().as_str() {
+            "hex" => "unhex(_1)".into(),
+            "base64" => "unbase64(_1)".into(),
+            "utf-8" | "utf8" => "binary(_1)".into(),
+            _ => return None,
+        },
+        _ => {
+            DEFINITIONS.iter().find(|(names, takes, _)| *takes == count && lists(names, name))?.2.replace("$name", name)
+        }
+    })
+}
+
+/// Turns the text of a type into a null of that type.
+fn read_type(name: &str, given: &mut [Expr]) -> Result<()> {
+    let (("from_json", [_, kind, ..]) | ("variant_get" | "try_variant_get", [_, _, kind])) = (name, given) else {
+        return Ok(());
+    };
+    let Some(written) = literal(kind) else { fail!(Request, "the type given to {name} must be a literal string") };
+    let fields =
+        || if written.trim_start().starts_with('{') { Schema::parse(written) } else { columns::parse_schema(written) };
+    let read = columns::parse_type(written).or_else(|_| fields().map(|schema| Type::Struct(schema.0)));
+    *kind = cast_to(Expr::value(Value::Null), &read.map_err(|error| Error::new(Kind::Request, error).within(name))?);
     Ok(())
 }
 
-/// `first(x, true)` is `first(x) IGNORE NULLS`.
-fn read_null_flag(function: &mut Function) -> Result<()> {
-    let is_picker = ["first", "last", "first_value", "last_value", "any_value"].contains(&name(function).as_str());
-    if let FunctionArguments::List(list) = &mut function.args
-        && let Some(flag) = (is_picker && list.args.len() == 2).then(|| list.args.remove(1))
-    {
-        match flag.to_string().as_str() {
+/// `first(x, true)` is `first(x) IGNORE NULLS`, and WITHIN GROUP orders what `listagg` joins.
+fn read_modifiers(function: &mut Function) -> Result<()> {
+    let name = name(function);
+    let FunctionArguments::List(list) = &mut function.args else { return Ok(()) };
+    if lists("first last first_value last_value any_value", &name) && list.args.len() == 2 {
+        match list.args.remove(1).to_string().as_str() {
             "true" => function.null_treatment = Some(NullTreatment::IgnoreNulls),
             "false" => {}
-            _ => fail!(Request, "the second argument of {} is true or false", function.name),
+            _ => fail!(Request, "the second argument of {name} is true or false"),
         }
+    } else if lists("listagg string_agg", &name) && !function.within_group.is_empty() {
+        list.clauses.push(FunctionArgumentClause::OrderBy(std::mem::take(&mut function.within_group)));
+    } else if let ("percentile_cont", [key]) = (name.as_str(), &mut function.within_group[..]) {
+        key.expr = call("double", vec![key.expr.clone()]);
     }
     Ok(())
 }
 
-/// What a call stands for, if it has a definition. The result is rewritten in its turn.
-pub fn expand(function: &mut Function) -> Result<Option<Expr>> {
-    read_null_flag(function)?;
-    let name = name(function);
-    let mut given: Vec<Expr> = arguments(function).into_iter().map(|argument| argument.clone()).collect();
-    let Some(sql) = definition(&name, given.len()) else {
-        if MISLEADING.contains(&name.as_str()) && !(name.ends_with("trim") && given.len() == 1) {
-            fail!(Request, "this use of {name} is not supported, since its result would not be Spark's");
-        }
-        return Ok(None);
-    };
-    translate_patterns(&name, &mut given)?;
-    let mut expr = Source::single(&sql)?.parser().parse_expr().map_err(Error::internal)?;
+/// An expression in which `_1` stands for the first of `given`.
+pub fn filled(sql: &str, given: &[Expr]) -> Result<Expr> {
+    filled_like(sql, given, None)
+}
+
+fn filled_like(sql: &str, given: &[Expr], outer: Option<&Function>) -> Result<Expr> {
+    let source = Source::single(sql)?;
+    let mut expr = source.parser().parse_expr().map_err(Error::internal)?;
     let _ = visit_expressions_mut(&mut expr, |part| {
         match part {
             Expr::Identifier(placeholder)
                 if let Some(Ok(number)) = placeholder.value.strip_prefix('_').map(str::parse::<usize>) =>
             {
-                *part = Expr::Nested(given[number - 1].clone().into());
+                *part = given[number - 1].clone();
             }
-            Expr::Function(inner) if AGGREGATES.contains(&self::name(inner).trim_start_matches(NATIVE)) => {
-                if let (FunctionArguments::List(own), FunctionArguments::List(outer)) =
-                    (&mut inner.args, &function.args)
-                {
-                    (own.duplicate_treatment, own.clauses) = (outer.duplicate_treatment, outer.clauses.clone());
+            Expr::Struct { values, .. } => {
+                *part = call("named_struct", super::expressions::named_fields(values, &source))
+            }
+            Expr::Function(inner)
+                if let Some(outer) = outer.filter(|_| lists(AGGREGATES, name(inner).trim_start_matches(NATIVE))) =>
+            {
+                if let (FunctionArguments::List(own), FunctionArguments::List(outer)) = (&mut inner.args, &outer.args) {
+                    own.duplicate_treatment = outer.duplicate_treatment;
+                    own.clauses.extend(outer.clauses.clone());
                 }
-                *inner = Function { name: inner.name.clone(), args: inner.args.clone(), ..function.clone() };
+                *inner = Function { name: inner.name.clone(), args: inner.args.clone(), ..outer.clone() };
             }
             _ => {}
         }
         ControlFlow::<()>::Continue(())
     });
-    Ok(Some(Expr::Nested(expr.into())))
+    // The visitor has entered the root already, and would not look at it again.
+    Ok(Expr::Nested(expr.into()))
+}
+
+/// What a call stands for, if it has a definition. The result is rewritten in its turn.
+pub fn expand(function: &mut Function, source: &Source, zone: &str) -> Result<Option<Expr>> {
+    read_modifiers(function)?;
+    let name = name(function);
+    let Some(mut given) = plain_arguments(function) else { return Ok(None) };
+    if name == "current_timezone" {
+        return Ok(Some(text(zone)));
+    } else if let Some((_, exact)) = ESTIMATES.iter().find(|(names, _)| lists(names, &name)) {
+        fail!(Request, "{name} is not supported, since its estimate would not be Spark's; use {exact}");
+    }
+    let Some(sql) = definition(&name, &given, source) else {
+        if lists(MISLEADING, &name) && !Kernel::named(&name).is_some_and(|kernel| kernel.accepts(given.len())) {
+            fail!(Request, "this use of {name} is not supported, since its result would not be Spark's");
+        }
+        return Ok(None);
+    };
+    read_type(&name, &mut given)?;
+    filled_like(&sql, &given, Some(function)).map(Some)
 }

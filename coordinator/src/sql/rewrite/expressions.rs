@@ -3,10 +3,12 @@
 use super::calls;
 use crate::sql::{Expr, Source, functions, quote};
 use datafusion::sql::sqlparser::ast::{
-    AccessExpr, ArrayElemTypeDef, BinaryOperator, CastKind, DataType, DateTimeField, Function, FunctionArg,
-    FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, ObjectName, UnaryOperator, Value,
-    WindowFrameBound, WindowSpec, WindowType,
+    AccessExpr, ArrayElemTypeDef, BinaryOperator, CastKind, DataType, Function, FunctionArg, FunctionArgExpr,
+    FunctionArgumentList, FunctionArguments, Ident, ObjectName, UnaryOperator, Value, VisitMut, WindowFrameBound,
+    WindowSpec, WindowType, visit_expressions_mut,
 };
+use dredge_common::schema::Type;
+use std::ops::ControlFlow;
 
 /// Carries a type's text, with its field names as the user spelled them.
 pub const SPELLED_TYPE: &str = "__dredge_type";
@@ -29,11 +31,25 @@ pub fn call(name: &str, arguments: Vec<Expr>) -> Expr {
     })
 }
 
-pub fn cast_to(expr: Expr, kind: &dredge_common::schema::Type) -> Expr {
-    plain_cast(expr, &kind.to_string())
+pub fn cast_to(expr: Expr, kind: &Type) -> Expr {
+    plain_cast(expr, &written(kind))
 }
 
-fn plain_cast(expr: Expr, kind: &str) -> Expr {
+/// With the names of its fields in quotes.
+fn written(kind: &Type) -> String {
+    match kind {
+        Type::Struct(fields) => {
+            let fields: Vec<String> =
+                fields.iter().map(|field| format!("{}: {}", quote(&field.name), written(&field.kind))).collect();
+            format!("STRUCT<{} >", fields.join(", "))
+        }
+        Type::Array { element, .. } => format!("ARRAY<{} >", written(element)),
+        Type::Map { key, value, .. } => format!("MAP<{}, {} >", written(key), written(value)),
+        other => other.to_string(),
+    }
+}
+
+pub fn plain_cast(expr: Expr, kind: &str) -> Expr {
     let data_type = DataType::Custom(ObjectName::from(vec![Ident::new(SPELLED_TYPE)]), vec![kind.into()]);
     Expr::Cast { kind: CastKind::DoubleColon, expr: expr.into(), data_type, array: false, format: None }
 }
@@ -111,26 +127,13 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
             vec![*expr.clone(), plain_cast(Expr::value(Value::Null), &type_text(data_type, source))],
         )),
         Expr::TypedString(typed) => Some(spark_cast(Expr::Value(typed.value.clone()), &typed.data_type.to_string())),
-        Expr::Extract { field: DateTimeField::Second, expr, .. } => {
-            let micros = call("date_part", vec![text("microsecond"), *expr.clone()]);
-            Some(spark_cast(
-                binary(micros, BinaryOperator::Multiply, plain_cast(text("0.000001"), "DECIMAL(6,6)")),
-                "DECIMAL(8,6)",
-            ))
-        }
+        Expr::Case { .. } => Some(binary(
+            std::mem::replace(expr, Expr::value(Value::Null)),
+            BinaryOperator::Custom(functions::SETTLE.into()),
+            Expr::value(Value::Null),
+        )),
         Expr::Substring { expr, .. } | Expr::Like { expr, .. } | Expr::ILike { expr, .. } => {
             **expr = call(functions::AS_TEXT, vec![*expr.clone()]);
-            None
-        }
-        Expr::CompoundFieldAccess { access_chain, .. } => {
-            // After an index or a call, DataFusion takes a field's name only as a string.
-            let is_index = |access: &AccessExpr| matches!(access, AccessExpr::Subscript(_));
-            let first = access_chain.iter().position(is_index).unwrap_or(0);
-            for access in &mut access_chain[first..] {
-                if let AccessExpr::Dot(Expr::Identifier(name)) = access {
-                    *access = AccessExpr::Dot(text(&name.value));
-                }
-            }
             None
         }
         Expr::Interval(interval) => {
@@ -153,13 +156,6 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
             let within = Expr::Nested(within.into());
             Some(if *negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: within.into() } } else { within })
         }
-        Expr::RLike { negated, expr, pattern, .. } => {
-            let matches = call("regexp_like", vec![*expr.clone(), *pattern.clone()]);
-            Some(if *negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: matches.into() } } else { matches })
-        }
-        Expr::Struct { values, fields } if fields.is_empty() => {
-            Some(call("named_struct", named_fields(values, source)))
-        }
         Expr::Function(function) => finish_call(function, clock),
         _ => None,
     };
@@ -168,7 +164,33 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
     }
 }
 
-fn named_fields(values: &[Expr], source: &Source) -> Vec<Expr> {
+/// Joins the names before the first index into one, and makes strings of those after it, as DataFusion
+/// wants them. No field is then mistaken for a column.
+pub fn quote_fields(expr: &mut Expr) {
+    let Expr::CompoundFieldAccess { root, access_chain } = expr else { return };
+    while let Some(AccessExpr::Dot(Expr::Identifier(name))) = access_chain.first() {
+        match &mut **root {
+            Expr::Identifier(first) => **root = Expr::CompoundIdentifier(vec![first.clone(), name.clone()]),
+            Expr::CompoundIdentifier(parts) => parts.push(name.clone()),
+            _ => break,
+        }
+        access_chain.remove(0);
+    }
+    for access in access_chain {
+        if let AccessExpr::Dot(Expr::Identifier(name)) = access {
+            *access = AccessExpr::Dot(text(&name.value));
+        }
+    }
+}
+
+pub fn quote_all_fields(node: &mut impl VisitMut) {
+    let _ = visit_expressions_mut(node, |part| {
+        quote_fields(part);
+        ControlFlow::<()>::Continue(())
+    });
+}
+
+pub fn named_fields(values: &[Expr], source: &Source) -> Vec<Expr> {
     let pair = |(position, value): (usize, &Expr)| match value {
         Expr::Named { expr, name } => [text(source.spelled(name)), *expr.clone()],
         Expr::Identifier(name) => [text(source.spelled(name)), value.clone()],
@@ -195,13 +217,12 @@ fn finish_call(function: &mut Function, clock: i64) -> Option<Expr> {
     if let Some(WindowType::WindowSpec(window)) = &mut function.over {
         untype_frame(window);
     }
-    calls::unmark(function);
+    calls::resolve(function);
     let (name, arguments) = (calls::name(function), calls::arguments(function));
     match name.as_str() {
         // These read the literal itself.
-        "lag" | "lead" | "nth_value" | "ntile" => {
-            arguments.into_iter().skip(usize::from(name != "ntile")).take(1).for_each(untyped)
-        }
+        "lag" | "lead" | "nth_value" | "ntile" | "spark_round" | "spark_bround" | "spark_floor_to"
+        | "spark_ceil_to" => arguments.into_iter().skip(usize::from(name != "ntile")).take(1).for_each(untyped),
         "now" | "current_timestamp" => {
             return Some(spark_cast(text(chrono::DateTime::from_timestamp_micros(clock)?.to_rfc3339()), "TIMESTAMP"));
         }

@@ -1,19 +1,25 @@
 //! Rewrites a parsed query so that DataFusion plans what Spark means by it. This file sees to
-//! relations and select lists; `calls` to functions; `expressions` to the rest.
+//! relations, and to the order of the steps; `select` and `generators` to select lists; `calls` to functions;
+//! `forms` and `expressions` to the rest.
 
 mod calls;
+mod definitions;
 mod expressions;
-mod patterns;
+mod forms;
+mod generators;
+mod select;
 mod using;
 
+pub use calls::function_names;
 pub use expressions::{SPELLED_TYPE, cast_to};
+pub use forms::rows_in_condition;
 
 use super::relations::{AsOf, Reference};
 use super::{Expr, Planner, Query, Source, TableFactor};
 use datafusion::common::DFSchema;
 use datafusion::sql::sqlparser::ast::{
-    GroupByExpr, GroupByWithModifier, Ident, NamedWindowDefinition, NamedWindowExpr, ObjectName, OrderByKind, Select,
-    SelectItem, SetExpr, TableAlias, TableAliasColumnDef, TableVersion, VisitMut, VisitorMut,
+    GroupByExpr, GroupByWithModifier, Ident, NamedWindowDefinition, NamedWindowExpr, ObjectName, OrderBy, OrderByKind,
+    Select, SelectItem, SetExpr, TableAlias, TableVersion, TableWithJoins, VisitMut, VisitorMut, With,
 };
 use dredge_common::{Error, Result, fail};
 use expressions::untyped;
@@ -26,10 +32,14 @@ pub const REPEAT_MARK: char = '\u{1}';
 struct Rewriter<'a> {
     planner: &'a Planner<'a>,
     source: &'a Source,
+    /// The common table expressions of the queries being visited, as far as they are rewritten.
+    scopes: Vec<Option<With>>,
+    /// The FROM clauses of the selects being visited. They are rewritten first, and put back last.
+    froms: Vec<Vec<TableWithJoins>>,
 }
 
 pub fn apply(planner: &Planner, source: &Source, node: &mut impl VisitMut) -> Result<()> {
-    node.visit(&mut Rewriter { planner, source }).break_value().map_or(Ok(()), Err)
+    Rewriter { planner, source, scopes: Vec::new(), froms: Vec::new() }.visit(node)
 }
 
 fn flow(result: Result<()>) -> ControlFlow<Error> {
@@ -56,14 +66,62 @@ fn alias(name: &str) -> TableAlias {
 }
 
 impl Rewriter<'_> {
-    fn relation(&self, relation: &mut TableFactor) -> Result<()> {
+    fn visit(&mut self, node: &mut impl VisitMut) -> Result<()> {
+        node.visit(self).break_value().map_or(Ok(()), Err)
+    }
+
+    fn query(&mut self, query: &mut Query) -> Result<()> {
+        let tables = query.with.as_mut().map(|with| std::mem::take(&mut with.cte_tables));
+        self.scopes.push(query.with.take());
+        for mut table in tables.into_iter().flatten() {
+            self.visit(&mut table)?;
+            if let Some(Some(with)) = self.scopes.last_mut() {
+                with.cte_tables.push(table);
+            }
+        }
+        // The order decides which rows a LIMIT keeps.
+        if let SetExpr::Select(select) = &mut *query.body
+            && query.limit_clause.is_some()
+            && query.order_by.is_none()
+            && !select.sort_by.is_empty()
+        {
+            query.order_by = Some(OrderBy {
+                kind: OrderByKind::Expressions(std::mem::take(&mut select.sort_by)),
+                interpolate: None,
+            });
+        }
+        Ok(())
+    }
+
+    fn select(&mut self, select: &mut Select) -> Result<()> {
+        generators::gather_views(select);
+        select.from.iter_mut().try_for_each(|table| self.name_shared_columns(table))?;
+        using::rewrite(select)?;
+        select.selection.iter_mut().try_for_each(rows_in_condition)?;
+        generators::apply_views(select)?;
+        let mut from = std::mem::take(&mut select.from);
+        self.visit(&mut from)?;
+        let relations = from.iter().flat_map(relation_names).collect();
+        self.spread_structs(select, &relations, &from)?;
+        self.spread_generator(select, &from)?;
+        name_columns(select, &relations);
+        expressions::quote_all_fields(&mut select.projection);
+        expressions::quote_all_fields(&mut select.qualify);
+        self.spread_arguments(select, &from)?;
+        self.resolve_aliases(select, &from)?;
+        self.qualify_columns(select, &from)?;
+        self.froms.push(from);
+        Ok(())
+    }
+
+    fn relation(&mut self, relation: &mut TableFactor) -> Result<()> {
+        if let Some(subquery) = self.as_subquery(relation)? {
+            *relation = subquery;
+        }
         let default_alias = name_of(relation).unwrap_or_else(|| "__dredge_values".into());
         match relation {
             TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => {
                 fail!(Request, "TABLESAMPLE is not supported")
-            }
-            TableFactor::Pivot { .. } | TableFactor::Unpivot { .. } => {
-                fail!(Request, "PIVOT and UNPIVOT are not supported")
             }
             TableFactor::Table { name, alias: own_alias, args: None, version, .. } => {
                 let parts: Vec<String> =
@@ -83,15 +141,8 @@ impl Rewriter<'_> {
                 references.insert(key, Reference { parts, as_of });
             }
             TableFactor::Table { alias: own_alias, .. } => _ = own_alias.get_or_insert_with(|| alias(&default_alias)),
-            TableFactor::Derived { subquery, alias: own_alias, .. } => {
-                if let SetExpr::Values(values) = &*subquery.body {
-                    let columns = &mut own_alias.get_or_insert_with(|| alias(&default_alias)).columns;
-                    let width = values.rows.first().map_or(0, |row| row.len());
-                    if columns.is_empty() {
-                        columns
-                            .extend((1..=width).map(|number| TableAliasColumnDef::from_name(format!("col{number}"))));
-                    }
-                }
+            TableFactor::Derived { subquery, alias: own_alias, .. } if matches!(*subquery.body, SetExpr::Values(_)) => {
+                own_alias.get_or_insert_with(|| alias(&default_alias));
             }
             _ => {}
         }
@@ -112,13 +163,19 @@ impl Rewriter<'_> {
     }
 }
 
+fn relation_names(table: &TableWithJoins) -> Vec<String> {
+    let names = |relation: &TableFactor| match relation {
+        TableFactor::NestedJoin { alias: Some(own), .. } | TableFactor::TableFunction { alias: Some(own), .. } => {
+            vec![own.name.value.clone()]
+        }
+        TableFactor::NestedJoin { table_with_joins, .. } => relation_names(table_with_joins),
+        other => name_of(other).into_iter().collect(),
+    };
+    std::iter::once(&table.relation).chain(table.joins.iter().map(|join| &join.relation)).flat_map(names).collect()
+}
+
 /// Names every computed column by its text, before rewriting changes that.
-fn name_columns(select: &mut Select) {
-    let relations = select
-        .from
-        .iter()
-        .flat_map(|table| std::iter::once(&table.relation).chain(table.joins.iter().map(|join| &join.relation)));
-    let relations: HashSet<String> = relations.filter_map(name_of).collect();
+fn name_columns(select: &mut Select, relations: &HashSet<String>) {
     let mut seen = HashSet::new();
     for (position, item) in select.projection.iter_mut().enumerate() {
         let (expr, name, is_column) = match item {
@@ -154,10 +211,11 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
-        flow(using::rewrite(select).map(|()| name_columns(select)))
+        flow(self.select(select))
     }
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        select.from = self.froms.pop().unwrap_or_default();
         // These only say how rows are laid out, which no result shows.
         (select.distribute_by, select.cluster_by, select.sort_by) = Default::default();
         for NamedWindowDefinition(_, window) in &mut select.named_window {
@@ -185,17 +243,26 @@ impl VisitorMut for Rewriter<'_> {
         ControlFlow::Continue(())
     }
 
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        flow(self.query(query))
+    }
+
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        query.with = self.scopes.pop().flatten();
         if let Some(OrderByKind::Expressions(keys)) = query.order_by.as_mut().map(|order| &mut order.kind) {
             keys.iter_mut().for_each(|key| untyped(&mut key.expr));
         }
-        ControlFlow::Continue(())
+        flow(select::wrap_values(&mut query.body))
     }
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         expressions::fold_sign(expr);
-        let Expr::Function(function) = expr else { return ControlFlow::Continue(()) };
-        flow(calls::expand(function).map(|expanded| expanded.into_iter().for_each(|expanded| *expr = expanded)))
+        expressions::quote_fields(expr);
+        let simpler = match expr {
+            Expr::Function(function) => calls::expand(function, self.source, self.planner.session.settings.time_zone()),
+            _ => forms::simpler(expr, self.source),
+        };
+        flow(simpler.map(|simpler| simpler.into_iter().for_each(|simpler| *expr = simpler)))
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {

@@ -5,6 +5,7 @@
 //! `*` puts it first.
 
 use super::expressions::call;
+use super::select::{alone, query_of, relation_of};
 use super::{alias, name_of};
 use crate::sql::{Expr, Query, Source, TableFactor, quote};
 use datafusion::sql::sqlparser::ast::{
@@ -56,7 +57,7 @@ impl Shared {
             let right = self.add_relation(&mut join.relation);
             let names = match constraint {
                 JoinConstraint::Using(names) => names,
-                JoinConstraint::Natural => fail!(Request, "NATURAL JOIN is not supported; use USING or ON"),
+
                 _ => continue,
             };
             let mut terms = Vec::new();
@@ -145,6 +146,27 @@ impl VisitorMut for Shared {
     }
 }
 
+impl super::Rewriter<'_> {
+    /// Makes each NATURAL JOIN one with USING.
+    pub(super) fn name_shared_columns(&mut self, table: &mut TableWithJoins) -> Result<()> {
+        use JoinOperator::*;
+        for at in 0..table.joins.len() {
+            let (before, rest) = table.joins.split_at_mut(at);
+            if let Join(own) | Inner(own) | Left(own) | LeftOuter(own) | Right(own) | RightOuter(own) | FullOuter(own) =
+                &mut rest[0].join_operator
+                && *own == JoinConstraint::Natural
+            {
+                let left = TableWithJoins { relation: table.relation.clone(), joins: before.to_vec() };
+                let mut names = self.column_names(relation_of(query_of(Vec::new(), vec![left])?, None))?;
+                let right = self.column_names(alone(rest[0].relation.clone()))?;
+                names.retain(|name| right.contains(name));
+                *own = JoinConstraint::Using(names.into_iter().map(|name| vec![super::exact(name)].into()).collect());
+            }
+        }
+        Ok(())
+    }
+}
+
 pub fn rewrite(select: &mut Select) -> Result<()> {
     if select.from.iter().all(|table| table.joins.is_empty()) {
         return Ok(());
@@ -155,6 +177,7 @@ pub fn rewrite(select: &mut Select) -> Result<()> {
         return Ok(());
     }
     select.from = from;
+    shared.relations.extend(select.lateral_views.iter().map(|view| (super::generators::view_name(view), Vec::new())));
     select.projection =
         select.projection.drain(..).map(|item| shared.items(item)).collect::<Result<Vec<_>>>()?.concat();
     let _ = select.visit(&mut shared);

@@ -1,0 +1,224 @@
+//! Functions of strings and bytes.
+
+use super::call::{Call, length, strings};
+use super::cast::cast;
+use super::types::{element, list_of, widest};
+use super::{Gives, INT, Kernel, TEXT, kernel};
+use arrow::array::{Array, ArrayRef, AsArray, Int32Array};
+use arrow::datatypes::DataType;
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use dredge_common::{Error, Kind, Result, fail};
+use std::sync::Arc;
+
+pub fn kernels() -> Vec<Kernel> {
+    let binary = || Gives::Type(DataType::Binary);
+    vec![
+        kernel("concat", "any...", Gives::By(concat_type), concat),
+        kernel("concat_ws", "text any...", TEXT, concat_ws),
+        kernel("initcap", "text", TEXT, initcap),
+        kernel("locate", "text text int", INT, locate),
+        kernel("mask", "text text text text text", TEXT, mask),
+        kernel("replace", "text text text", TEXT, replace),
+        kernel("base64", "bytes", TEXT, base64),
+        kernel("unbase64", "text", binary(), |call| {
+            let texts = call.text(0);
+            call.each_bytes(|row| unbase64(texts.at(row)).map(Some))
+        }),
+        kernel("encode", "text text", binary(), encode),
+        kernel("decode_bytes", "bytes text", TEXT, decode),
+        // The second argument says in which rows.
+        kernel("raise_error", "text flag", Gives::Type(DataType::Null), |call| {
+            match (0..call.rows).find(|row| call.flag(1).get(*row) == Some(true)) {
+                Some(row) => fail!(Data, "{}", call.text(0).get(row).unwrap_or("null")),
+                None => Ok(arrow::array::new_null_array(call.gives, call.rows)),
+            }
+        }),
+        kernel("typeof", "any", TEXT, |call| {
+            let name = super::spark_name(call.args[0].data_type());
+            strings(call.rows, |_, out| {
+                out.push_str(&name);
+                Ok(true)
+            })
+        }),
+    ]
+}
+
+fn concat_type(types: &[DataType]) -> Result<DataType> {
+    if types.iter().any(DataType::is_nested) {
+        let kind = widest(types.iter().cloned())?;
+        element(&kind).map(list_of).ok_or_else(|| Error::new(Kind::Request, "it takes strings or arrays"))
+    } else if !types.is_empty() && types.iter().all(DataType::is_binary) {
+        Ok(DataType::Binary)
+    } else {
+        Ok(DataType::Utf8View)
+    }
+}
+
+fn concat(call: &Call) -> Result<ArrayRef> {
+    let args = call.args.iter().map(|part| cast(part, call.gives, false)).collect::<Result<_>>()?;
+    let (call, positions) = (Call { args, ..*call }, 0..call.args.len());
+    match call.gives {
+        DataType::List(_) => super::arrays::concat(&call),
+        DataType::Binary => {
+            let parts: Vec<_> = positions.map(|position| call.bytes(position)).collect();
+            call.each_bytes(|row| Ok(Some(parts.iter().flat_map(|part| part.at(row)).copied().collect())))
+        }
+        _ => {
+            let parts: Vec<_> = positions.map(|position| call.text(position)).collect();
+            call.each_text(|row, out| {
+                out.extend(parts.iter().map(|part| part.at(row)));
+                Ok(true)
+            })
+        }
+    }
+}
+
+/// Nulls are left out, and an array gives its elements.
+fn concat_ws(call: &Call) -> Result<ArrayRef> {
+    let as_text = |part: &ArrayRef| {
+        let kind = if part.data_type().is_nested() { list_of(DataType::Utf8View) } else { DataType::Utf8View };
+        cast(part, &kind, false)
+    };
+    let parts = call.args[1..].iter().map(as_text).collect::<Result<Vec<_>>>()?;
+    let parts: Vec<_> = parts
+        .iter()
+        .map(|part| match part.as_list_opt::<i32>() {
+            Some(lists) => (call.column(lists.values().as_string_view()), Some(call.column(lists))),
+            None => (call.column(part.as_string_view()), None),
+        })
+        .collect();
+    let separators = call.text(0);
+    strings(call.rows, |row, out| {
+        let Some(separator) = separators.get(row) else { return Ok(false) };
+        let mut before = "";
+        let mut add = |text: &str| out.extend([std::mem::replace(&mut before, separator), text]);
+        for (texts, lists) in &parts {
+            match lists {
+                None => texts.get(row).into_iter().for_each(&mut add),
+                Some(lists) if lists.get(row).is_some() => {
+                    lists.span(row).filter(|at| texts.array.is_valid(*at)).for_each(|at| add(texts.array.value(at)));
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(true)
+    })
+}
+
+fn initcap(call: &Call) -> Result<ArrayRef> {
+    let texts = call.text(0);
+    call.each_text(|row, out| {
+        for c in texts.at(row).chars() {
+            if out.is_empty() || out.ends_with(' ') {
+                out.extend(c.to_uppercase())
+            } else {
+                out.extend(c.to_lowercase())
+            }
+        }
+        Ok(true)
+    })
+}
+
+fn locate(call: &Call) -> Result<ArrayRef> {
+    let (needles, texts, starts) = (call.text(0), call.text(1), call.int(2));
+    let position = |row| {
+        let Some(start) = starts.get(row) else { return Some(0) };
+        let (needle, text) = (needles.get(row)?, texts.get(row)?);
+        if start < 1 || needle.is_empty() {
+            return Some(i32::from(start >= 1));
+        }
+        let found = text.char_indices().nth(start as usize - 1).and_then(|(at, _)| Some(at + text[at..].find(needle)?));
+        Some(found.map_or(0, |at| text[..at].chars().count() as i32 + 1))
+    };
+    Ok(Arc::new((0..call.rows).map(position).collect::<Int32Array>()))
+}
+
+/// The marks are for capitals, small letters, digits and the rest. A null one keeps them.
+fn mask(call: &Call) -> Result<ArrayRef> {
+    let (texts, marks) = (call.text(0), [1, 2, 3, 4].map(|position| call.text(position)));
+    strings(call.rows, |row, out| {
+        let marks = marks.map(|mark| mark.get(row).and_then(|mark| mark.chars().next()));
+        let class =
+            |c: char| [c.is_uppercase(), c.is_lowercase(), c.is_numeric()].iter().position(|is| *is).unwrap_or(3);
+        Ok(texts.get(row).map(|text| out.extend(text.chars().map(|c| marks[class(c)].unwrap_or(c)))).is_some())
+    })
+}
+
+fn replace(call: &Call) -> Result<ArrayRef> {
+    let (texts, old, new) = (call.text(0), call.text(1), call.text(2));
+    call.each_text(|row, out| {
+        let (mut rest, old, new) = (texts.at(row), old.at(row), new.at(row));
+        let find = |text: &str| match old.as_bytes() {
+            [] => None,
+            [byte] => memchr::memchr(*byte, text.as_bytes()),
+            bytes => memchr::memmem::find(text.as_bytes(), bytes),
+        };
+        while let Some(at) = find(rest) {
+            out.extend([&rest[..at], new]);
+            rest = &rest[at + old.len()..];
+            length(out.len() as i128)?;
+        }
+        out.push_str(rest);
+        Ok(true)
+    })
+}
+
+/// In lines of 76 characters, as in MIME.
+fn base64(call: &Call) -> Result<ArrayRef> {
+    let values = call.bytes(0);
+    call.each_text(|row, out| {
+        super::spell::enclosed(out, ["", "\r\n", ""], values.at(row).chunks(57), |out, line| {
+            STANDARD.encode_string(line, out)
+        });
+        Ok(true)
+    })
+}
+
+/// Skips what is not of the alphabet, as in MIME.
+pub fn unbase64(text: &str) -> Result<Vec<u8>> {
+    let letters: Vec<u8> = text.bytes().filter(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte)).collect();
+    STANDARD_NO_PAD.decode(letters).map_err(|_| Error::new(Kind::Data, format!("'{text}' is not in base 64")))
+}
+
+fn unknown_charset(name: &str) -> Error {
+    Error::new(Kind::Request, format!("'{name}' is not one of UTF-8, UTF-16BE, UTF-16LE, US-ASCII and ISO-8859-1"))
+}
+
+fn encode(call: &Call) -> Result<ArrayRef> {
+    let (texts, charsets) = (call.text(0), call.text(1));
+    call.each_bytes(|row| {
+        let (text, charset) = (texts.at(row), charsets.at(row));
+        let bytes = match charset.to_uppercase().as_str() {
+            "UTF-8" => Some(text.into()),
+            "US-ASCII" => text.is_ascii().then(|| text.into()),
+            "ISO-8859-1" => text.chars().map(|c| u8::try_from(c).ok()).collect(),
+            "UTF-16BE" => Some(text.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+            "UTF-16LE" => Some(text.encode_utf16().flat_map(u16::to_le_bytes).collect()),
+            _ => return Err(unknown_charset(charset)),
+        };
+        if bytes.is_none() { fail!(Data, "'{text}' cannot be written in {charset}") } else { Ok(bytes) }
+    })
+}
+
+fn decode(call: &Call) -> Result<ArrayRef> {
+    let (values, charsets) = (call.bytes(0), call.text(1));
+    call.each_text(|row, out| {
+        let (bytes, charset) = (values.at(row), charsets.at(row));
+        let wide = |unit: fn([u8; 2]) -> u16| {
+            let (pairs, []) = bytes.as_chunks::<2>() else { return None };
+            char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
+        };
+        let text = match charset.to_uppercase().as_str() {
+            "UTF-8" => String::from_utf8(bytes.into()).ok(),
+            "US-ASCII" => String::from_utf8(bytes.into()).ok().filter(|text| text.is_ascii()),
+            "ISO-8859-1" => Some(bytes.iter().copied().map(char::from).collect()),
+            "UTF-16BE" => wide(u16::from_be_bytes),
+            "UTF-16LE" => wide(u16::from_le_bytes),
+            _ => return Err(unknown_charset(charset)),
+        };
+        let Some(text) = text else { fail!(Data, "the bytes are not in {charset}") };
+        *out = text;
+        Ok(true)
+    })
+}
