@@ -61,6 +61,8 @@ impl Engine {
         // Our scans read whole columns, and moving `s.field` towards them makes columns clash by name.
         options.optimizer.enable_leaf_expression_pushdown = false;
         options.sql_parser.enable_subquery_sort_elimination = false;
+        // The logical and the physical plan of a UNION can disagree on whether a column may be null.
+        options.execution.skip_physical_aggregate_schema_check = true;
         // Scans come balanced, and rows in their order compress and skip better.
         options.optimizer.enable_round_robin_repartition = false;
         // Our scans take no dynamic filters, so building them would be waste.

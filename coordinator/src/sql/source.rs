@@ -2,11 +2,23 @@
 
 use super::dialect::Spark;
 use datafusion::sql::sqlparser::ast::Ident;
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
 use dredge_common::{Error, Kind, Result};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+
+/// Keywords of other dialects, which in Spark are plain names.
+const FOREIGN_KEYWORDS: [Keyword; 7] = [
+    Keyword::TOP,
+    Keyword::LAMBDA,
+    Keyword::RETURNING,
+    Keyword::PREWHERE,
+    Keyword::SETTINGS,
+    Keyword::CONNECT,
+    Keyword::LOCALTIME,
+];
 
 #[derive(Debug, Default)]
 pub struct Source {
@@ -128,6 +140,9 @@ impl Source {
             (_, Token::Word(mut word)) => {
                 let spelled = word.value.replace("``", "`");
                 word.value = spelled.to_lowercase();
+                if FOREIGN_KEYWORDS.contains(&word.keyword) {
+                    word.keyword = Keyword::NoKeyword;
+                }
                 if spelled != word.value {
                     self.spellings.insert(span.start, spelled);
                 }
