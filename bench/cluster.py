@@ -1,52 +1,133 @@
-"""Measures what a second worker gains, and what a cluster costs beside the in-process runner.
+"""Measures what a second worker gains, what a cluster costs beside the in-process runner, and what a star join reads.
 
-Every worker has one thread, and the in-process runner two, so it needs two idle cores.
+It needs two idle cores. Each worker has one thread and is pinned to one of them; the coordinator, the
+client and the in-process runner share both. Choose --rows so that a job takes about a minute. The exit
+code is 1 if a target is missed.
 """
 
 import argparse
+import os
 import subprocess
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from resume import JOBS, LOAD, PARTITIONS, Warehouse
+import resume
+from resume import LOAD, PARTITIONS, Warehouse
+
+SPEEDUP_TARGET = 1.7
+COST_TARGET = 0.2
+STAR_TARGET = 0.12
+SHOPS = 100
+
+# Each job, and the table that it writes.
+JOBS = {
+    **resume.JOBS,
+    "large-merge": (
+        "MERGE INTO t USING (SELECT id + {rows} DIV 20 AS id, p, customer, product, note FROM t WHERE id % 4 = 0) s "
+        "ON t.id = s.id WHEN MATCHED THEN UPDATE SET customer = s.customer, note = s.note WHEN NOT MATCHED THEN INSERT *",
+        "t",
+    ),
+    "join": (
+        "CREATE TABLE u AS SELECT a.id, a.customer, b.product, md5(a.note) AS note FROM t a JOIN t b ON a.id = b.id + 1",
+        "u",
+    ),
+}
+STAR = """
+CREATE TABLE sales PARTITIONED BY (shop) AS SELECT id, CAST(id * {shops} DIV {rows} AS INT) AS shop, customer FROM t WHERE id < {rows};
+CREATE TABLE shops AS SELECT CAST(id AS INT) AS shop, id % 10 AS region FROM range({shops})
+"""
+STAR_JOIN = "CREATE OR REPLACE TABLE totals AS SELECT region, sum(customer) AS total FROM sales JOIN shops USING (shop) {} GROUP BY region"
 
 
 @contextmanager
-def server(dredge: Path, *arguments: str) -> Iterator[str]:
-    """Yields the first line that the server logs, which it does once it is ready."""
-    with subprocess.Popen([str(dredge), *arguments, "--threads", "1"], stderr=subprocess.PIPE, text=True) as process:
+def server(dredge: Path, cores: list[int], ready: str, *arguments: str) -> Iterator[str]:
+    """Yields the line by which the server says that it is ready."""
+    command = ["taskset", "-c", ",".join(map(str, cores)), str(dredge), *arguments, "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            yield process.stderr.readline() if process.stderr else ""
+            log = iter(process.stderr or ())
+            line = next((line for line in log if ready in line), None) or sys.exit(f"{arguments[0]} did not start")
+            threading.Thread(target=list, args=[log], daemon=True).start()
+            yield line
         finally:
             process.terminate()
+            process.wait()
 
 
-def seconds(original: Warehouse, sql: str, workers: int) -> float:
-    with original.copy() as warehouse, ExitStack() as servers:
+@contextmanager
+def runner(dredge: Path, cores: list[int], workers: int) -> Iterator[list[str]]:
+    """Yields the flags that run a job on so many workers, or with none in the process."""
+    with ExitStack() as servers:
         if workers == 0:
-            return warehouse.run(sql, ["--threads", "2"])[0]
-        url = servers.enter_context(server(original.dredge, "coordinator", "--listen", "127.0.0.1:0")).split()[-1]
-        for _ in range(workers):
-            servers.enter_context(server(original.dredge, "worker", "--coordinator", url))
-        return warehouse.run(sql, ["--coordinator", url])[0]
+            yield ["--threads", "2"]
+            return
+        line = servers.enter_context(server(dredge, cores, "listening on", "coordinator", "--listen", "127.0.0.1:0"))
+        url = next(word for word in line.split() if word.startswith("http://"))
+        for core in cores[:workers]:
+            servers.enter_context(server(dredge, [core], "joined", "worker", "--coordinator", url))
+        yield ["--coordinator", url]
+
+
+def scaling(original: Warehouse, cores: list[int], name: str, rows: int) -> bool:
+    """Prints the times of one job, and returns whether they meet both targets."""
+    sql, table = JOBS[name]
+    seconds, checksums = [], []
+    for workers in range(3):
+        with original.copy() as warehouse:
+            with runner(original.dredge, cores, workers) as flags:
+                seconds.append(warehouse.run(sql.format(rows=rows), flags)[0])
+            checksums.append(warehouse.checksum(table))
+    if any(checksum != checksums[0] for checksum in checksums):
+        sys.exit(f"the runners left different rows: {sql}")
+    local, one, two = seconds
+    is_met = one / two >= SPEEDUP_TARGET and two / local - 1 <= COST_TARGET
+    print(f"{name:12} {local:9.1f}s {one:9.1f}s {two:9.1f}s {one / two:8.2f}x {two / local - 1:+7.0%}  {verdict(is_met)}", flush=True)
+    return is_met
+
+
+def star(original: Warehouse, cores: list[int], rows: int) -> bool:
+    """Prints what a join to a tenth of a dimension reads, as a share of what a join to all of it does."""
+    shares = []
+    with original.copy() as warehouse:
+        for statement in STAR.format(shops=SHOPS, rows=min(rows, 10_000_000)).split(";"):
+            warehouse.run(statement, [])
+        for workers in (0, 2):
+            with runner(original.dredge, cores, workers) as flags:
+                whole, tenth = (warehouse.run(STAR_JOIN.format(where), flags)[1]["bytes_read"] for where in ("", "WHERE region = 3"))
+            shares.append(tenth / whole)
+    is_met = max(shares) <= STAR_TARGET
+    print(f"A star join to a tenth reads {shares[0]:.1%} in process and {shares[1]:.1%} on two workers  {verdict(is_met)}")
+    return is_met
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dredge", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--rows", type=int, default=150_000_000, help="of the table (default: %(default)s)")
+    parser.add_argument("--rows", type=int, default=10_000_000, help="of the table, at about 45 bytes each (default: %(default)s)")
+    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, "star"], default=[*JOBS, "star"])
+    parser.add_argument("--dir", help="where the tables go (default: the temporary folder)")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        sys.exit("this needs two cores")
+    os.sched_setaffinity(0, cores)
+    with tempfile.TemporaryDirectory(dir=options.dir) as folder:
         original = Warehouse(options.dredge.resolve(), Path(folder, "original"))
         original.run(LOAD.format(rows=options.rows, partitions=PARTITIONS), [])
-        for name, (sql, _) in JOBS.items():
-            local, one, two = (seconds(original, sql.format(rows=options.rows), workers) for workers in range(3))
-            print(
-                f"{name:9} in process {local:.1f} s; two workers {two / local - 1:+.0%}, and {one / two:.2f} times as fast as one",
-                flush=True,
-            )
+        print(f"Targets: two workers are {SPEEDUP_TARGET} times as fast as one, and cost at most {COST_TARGET:.0%} over the process.")
+        print(f"{'job':12} {'in process':>10} {'1 worker':>10} {'2 workers':>10} {'speed-up':>9} {'cost':>7}")
+        verdicts = [scaling(original, cores, name, options.rows) for name in options.jobs if name in JOBS]
+        if "star" in options.jobs:
+            verdicts.append(star(original, cores, options.rows))
+    sys.exit(0 if all(verdicts) else 1)
 
 
 if __name__ == "__main__":

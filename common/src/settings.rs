@@ -16,6 +16,8 @@ pub struct Setting {
 
 enum Accepts {
     Size,
+    /// A size, or -1 for none.
+    Limit,
     Count,
     Text,
     Zone,
@@ -56,6 +58,11 @@ pub const TXN_AUTO_RESET: Setting =
 pub const RETENTION_CHECK: Setting =
     setting("spark.databricks.delta.retentionDurationCheck.enabled", BOOLEAN, Some("true"));
 pub const USER_METADATA: Setting = setting("spark.databricks.delta.commitInfo.userMetadata", Accepts::Text, None);
+pub const BROADCAST_SIZE: Setting = setting("spark.sql.autoBroadcastJoinThreshold", Accepts::Limit, Some("10485760"));
+pub const JOIN_TASK_SIZE: Setting =
+    setting("spark.sql.adaptive.advisoryPartitionSizeInBytes", Accepts::Size, Some("67108864"));
+pub const SHUFFLE_PARTITIONS: Setting = setting("spark.sql.shuffle.partitions", Accepts::Count, None);
+pub const EXPLAIN_JOINS: Setting = setting("dredge.explainJoins", BOOLEAN, Some("false"));
 
 const ALL: &[Setting] = &[
     TARGET_SIZE,
@@ -77,11 +84,14 @@ const ALL: &[Setting] = &[
     TXN_AUTO_RESET,
     RETENTION_CHECK,
     USER_METADATA,
+    BROADCAST_SIZE,
+    JOIN_TASK_SIZE,
+    SHUFFLE_PARTITIONS,
+    EXPLAIN_JOINS,
     // Spark scripts often carry these. They are accepted at the values that dredge behaves by.
     setting("spark.sql.ansi.enabled", Accepts::OneOf(&["true"]), Some("true")),
     setting("spark.sql.caseSensitive", Accepts::OneOf(&["false"]), Some("false")),
     setting("spark.sql.sources.default", Accepts::OneOf(&["delta"]), Some("delta")),
-    setting("spark.sql.shuffle.partitions", Accepts::Count, None),
 ];
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -98,7 +108,8 @@ impl Setting {
 
     fn checked(&self, value: &str) -> Result<String> {
         match self.accepts {
-            Accepts::Size => parse_size(value).map(|size| size.to_string()),
+            Accepts::Limit if value == "-1" => Ok(value.into()),
+            Accepts::Size | Accepts::Limit => parse_size(value).map(|size| size.to_string()),
             Accepts::Count if value.parse::<i64>().is_ok_and(|count| count >= 0) => Ok(value.into()),
             Accepts::Count => fail!(Request, "'{value}' is not a whole number"),
             Accepts::Text => Ok(value.into()),

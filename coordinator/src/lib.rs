@@ -6,6 +6,7 @@ mod command;
 mod describe;
 pub mod ingest;
 pub mod job;
+mod join;
 pub mod lifecycle;
 pub mod log;
 pub mod maintain;

@@ -104,6 +104,7 @@ impl Session {
             self.resources.control.check()?;
             self.memo.take();
             take(self.execute(&source)?, index + 1 == count)?;
+            self.engine.get().iter().flat_map(|engine| engine.joins.notes.take()).for_each(|note| self.warn(note));
         }
         Ok(())
     }

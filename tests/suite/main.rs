@@ -7,6 +7,7 @@ mod cluster;
 mod features;
 mod full_disk;
 mod ingest;
+mod joins;
 mod layout;
 mod lifecycle;
 mod model;

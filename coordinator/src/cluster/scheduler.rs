@@ -17,18 +17,18 @@ use dredge_common::control::Control;
 use dredge_common::network::LARGEST_MESSAGE;
 use dredge_common::{Error, Kind, Result};
 use dredge_worker::Resources;
-use dredge_worker::node::Codec;
+use dredge_worker::node::{Codec, RESTART};
 use dredge_worker::service::{carried_error, shuffle_client};
 use futures::{StreamExt, TryStreamExt};
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 
 /// A busy executor polls only every five seconds, and the check runs every second.
 const DEAD_AFTER_SECONDS: u64 = 8;
-/// How often a plan is run when the worker that holds its result is lost.
-const ATTEMPTS: usize = 4;
+/// How often a plan is run when workers that hold its shuffles or its result are lost.
+const ATTEMPTS: usize = 8;
 
 pub struct Worker {
     pub slots: usize,
@@ -236,13 +236,22 @@ impl Seat {
             };
             submitted.is_over = true;
             let mut has_sent = false;
-            fetched = fetch(parts?, sender, &mut has_sent).await;
+            fetched = match parts {
+                Err(error) if error.message == RESTART => Err(Error::new(Kind::Storage, RESTART)),
+                parts => fetch(latest(parts?), sender, &mut has_sent).await,
+            };
             if fetched.is_ok() || has_sent {
                 break;
             }
         }
         fetched
     }
+}
+
+/// In order, and each once: Ballista also lists what a task wrote before its worker was lost.
+fn latest(parts: Vec<PartitionLocation>) -> Vec<PartitionLocation> {
+    let numbered = parts.into_iter().map(|part| (part.partition_id.as_ref().map(|id| id.partition_id), part));
+    numbered.collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
 async fn fetch(

@@ -58,7 +58,9 @@ impl Runner<'_> {
         let files_each = if plan.output.layout.partition_columns.is_empty() { 2 } else { 64 };
         let writers = rows.properties().partitioning.partition_count();
         let bytes_each = plan.counts.query.bytes / (slice.count * writers.max(1)) as u64;
-        Ok(if writers > 1 && bytes_each / files_each < plan.output.target_size {
+        // On a cluster, the tasks of a large join write their own rows, or one worker would write them all.
+        let is_spread = self.engine.seat.is_some() && bytes_each >= 8 << 20 && crate::join::ends_in_equi_join(&rows);
+        Ok(if writers > 1 && !is_spread && bytes_each / files_each < plan.output.target_size {
             Arc::new(CoalescePartitionsExec::new(rows))
         } else {
             rows

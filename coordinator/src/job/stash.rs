@@ -1,13 +1,13 @@
 //! Where planning leaves rows for tasks.
 
-use arrow::array::RecordBatch;
 use dredge_common::storage::{Location, Stores};
 use dredge_common::{Error, Kind, Result};
-use dredge_proto::StoredRows;
-use dredge_worker::{Resources, rows};
+use dredge_worker::Resources;
+use dredge_worker::node::{Shelf, Store, put_rows};
 use std::io::Write;
 use std::sync::Arc;
 
+#[derive(Clone)]
 pub enum Place {
     /// The journal's folder, so that a resumed job sees the same changes.
     Journal(Location),
@@ -24,6 +24,9 @@ pub struct Stash {
     /// Holds the files in `temporary`.
     folder: Location,
     temporary: Vec<String>,
+    /// Its files go when it does, and not with the journal.
+    is_temporary: bool,
+    has_shelf: bool,
     memory_bytes: u64,
     spilled: Vec<tempfile::TempPath>,
     files: usize,
@@ -38,6 +41,8 @@ impl Stash {
         Ok(Self {
             resources: resources.clone(),
             stem: stem.into(),
+            is_temporary: !matches!(place, Place::Journal(_)),
+            has_shelf: false,
             place,
             folder,
             temporary: Vec::new(),
@@ -47,42 +52,40 @@ impl Stash {
         })
     }
 
-    /// Stores the parts in one file, each readable on its own.
-    pub fn store(&mut self, parts: &[Vec<RecordBatch>]) -> Result<Vec<StoredRows>> {
-        if parts.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut bytes = Vec::with_capacity(parts.iter().flatten().map(|batch| rows::weight(batch) + 4096).sum());
-        let mut ranges = Vec::new();
-        for batches in parts {
-            let start = bytes.len() as u64;
-            rows::encode(batches, &mut bytes)?;
-            ranges.push(start..bytes.len() as u64);
-        }
-        let address = self.write(bytes)?;
-        Ok(ranges.into_iter().map(|bytes| StoredRows { address: address.clone(), bytes }).collect())
+    /// Another, for rows that only planning reads. Unless workers need them, they go to the spill disk.
+    pub fn aside(&self, is_for_workers: bool) -> Result<Self> {
+        let place = if is_for_workers { self.place.clone() } else { Place::Private };
+        let mut aside = Self::new(&self.resources, &format!("{}s", self.stem), place)?;
+        (aside.is_temporary, aside.memory_bytes) = (true, self.resources.memory);
+        Ok(aside)
     }
 
-    fn write(&mut self, bytes: Vec<u8>) -> Result<String> {
-        self.files += 1;
-        // The name sorts before the journal's records, which keeps their listings short.
-        let within = if matches!(self.place, Place::Shared(_)) { "_dredge/" } else { "" };
-        let name = format!("{within}-rows-{}-{}.arrows", self.stem, self.files);
-        self.memory_bytes += bytes.len() as u64;
-        let file = self.folder.join(&name);
-        match self.place {
-            Place::Private if self.memory_bytes > self.resources.memory / 8 => return self.spill(&bytes),
-            Place::Private | Place::Shared(_) => self.temporary.push(name),
-            Place::Journal(_) => {}
-        }
-        if file.is_remote() {
-            let mut upload = file.upload()?;
-            upload.write_all(&bytes)?;
-            upload.finish()?;
-        } else {
-            file.put(bytes.into())?;
-        }
-        Ok(file.to_string())
+    pub fn is_private(&self) -> bool {
+        matches!(self.place, Place::Private)
+    }
+
+    /// The folder below `folder` that the files are in.
+    fn within(&self) -> &'static str {
+        if matches!(self.place, Place::Shared(_)) { "_dredge/" } else { "" }
+    }
+
+    /// It sorts before the journal's records, which keeps their listings short.
+    fn prefix(&self) -> String {
+        format!("-rows-{}-", self.stem)
+    }
+
+    /// Where workers can add to it.
+    pub fn shelf(&mut self) -> Option<Shelf> {
+        self.has_shelf = !self.is_private();
+        self.has_shelf
+            .then(|| Shelf { folder: self.folder.to_string(), prefix: format!("{}{}", self.within(), self.prefix()) })
+    }
+
+    /// The files that workers left, relative to `folder`.
+    fn shelved(&self) -> Result<Vec<String>> {
+        let folder = self.within().strip_suffix('/').map_or_else(|| self.folder.clone(), |name| self.folder.join(name));
+        let ours = folder.list("")?.into_iter().filter(|entry| entry.name.starts_with(&self.prefix()));
+        Ok(ours.map(|entry| format!("{}{}", self.within(), entry.name)).collect())
     }
 
     fn spill(&mut self, bytes: &[u8]) -> Result<String> {
@@ -101,8 +104,25 @@ impl Stash {
     }
 }
 
+impl Store for Stash {
+    fn write(&mut self, bytes: Vec<u8>) -> Result<String> {
+        self.files += 1;
+        self.memory_bytes += bytes.len() as u64;
+        if self.is_private() && self.memory_bytes > self.resources.memory / 8 {
+            return self.spill(&bytes);
+        }
+        let name = format!("{}{}{}.arrows", self.within(), self.prefix(), self.files);
+        let file = self.folder.join(&name);
+        self.temporary.extend(self.is_temporary.then_some(name));
+        put_rows(&file, bytes)
+    }
+}
+
 impl Drop for Stash {
     fn drop(&mut self) {
+        if self.is_temporary && self.has_shelf {
+            self.temporary.extend(self.shelved().unwrap_or_default());
+        }
         if !self.temporary.is_empty() {
             let _ = self.folder.delete(&self.temporary);
         }

@@ -21,7 +21,6 @@ use crate::job::{Job, Planning};
 use crate::scan::{Provider, coverage};
 use crate::sql::{Action, Merge, When};
 use clauses::Clauses;
-use collect::Collector;
 use dredge_common::{Result, stats};
 use dredge_proto::{Add, JobKind, Operation, Plan, ReadSet};
 use dredge_worker::read::{DataFile, Prefetch, Table};
@@ -104,10 +103,11 @@ impl Job for Merge {
         }
         let clauses = Clauses::resolve(planner, self, evolved.as_ref().unwrap_or(table), &target, source.as_ref())?;
         let started = std::time::Instant::now();
-        source.as_mut().map(|source| source.read(planner)).transpose()?;
+        let keys = prune::keys(planner, self, &clauses, &target, source.as_ref())?;
+        source.as_mut().map(|source| source.read(planner, planning.stash, &keys)).transpose()?;
         plan.counts.source_ms = started.elapsed().as_millis() as u64;
 
-        let (mut selection, keys) = prune::select(planner, self, &clauses, &target, source.as_ref())?;
+        let mut selection = prune::select(planner, self, &clauses, &target, source.as_ref(), &keys)?;
         plan.reads = ReadSet {
             filter: Some(selection.filter.clone()),
             files: selection.files.iter().map(|add| add.path.clone()).collect(),
@@ -129,10 +129,8 @@ impl Job for Merge {
         plan.counts.source_rows = source.as_ref().map_or(0, Source::rows);
 
         control.begin("matching", plan.counts.target.bytes);
-        let changes = planner.engine.physical(&clauses.changes(&target, source.as_ref(), &keys)?)?;
-        let mut collector = Collector::new(planning.stash, &planning.session.resources, &clauses, &target.files, &keys);
-        planner.engine.batches(changes)?.try_for_each(|batch| collector.take(&batch?))?;
-        collector.finish(&mut plan)?;
+        let changes = clauses.changes(&target, source.as_ref(), &keys)?;
+        collect::run(planner.engine, planning.stash, &changes, (&clauses, &keys), &target.files, &mut plan)?;
         Ok(plan)
     }
 }

@@ -1,14 +1,24 @@
-//! The source of a MERGE, read once and held in memory.
+//! The source of a MERGE, read once. A small one is held in memory. A large one is stored: on the
+//! spill disk, or on a cluster by the workers, in the table's storage.
 
-use crate::sql::{Planner, TableFactor};
+use super::prune::Key;
+use crate::job::Stash;
+use crate::join::estimated_bytes;
+use crate::sql::{Engine, Planner, TableFactor};
 use arrow::array::RecordBatch;
-use datafusion::common::{Column, DFSchemaRef, TableReference};
+use arrow::datatypes::{Schema, SchemaRef};
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{Column, DFSchemaRef, Result as PlanResult, TableReference};
 use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
-use dredge_common::{Error, Result, fail};
-use dredge_worker::node::DredgeExec;
-use dredge_worker::rows;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType, lit};
+use datafusion::physical_expr::{PhysicalExpr, expressions};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::projection::ProjectionExec;
+use dredge_common::units::show_size;
+use dredge_common::{Result, fail};
+use dredge_worker::node::{self, DredgeExec, Spool, Spooled};
+use dredge_worker::{Resources, rows};
 use std::sync::Arc;
 
 /// True in every source row, so that null means: no source row.
@@ -17,8 +27,43 @@ pub const PRESENT_COLUMN: &str = "__dredge_source";
 pub struct Source {
     pub alias: String,
     query: LogicalPlan,
+    /// Empty if it is stored. Any columns beyond the query's are keys.
     pub batches: Vec<RecordBatch>,
     memory: MemoryReservation,
+    pub stored: Option<Arc<Stored>>,
+    /// Removes the stored rows when it is dropped.
+    stash: Option<Stash>,
+}
+
+#[derive(Debug)]
+pub struct Stored {
+    pub spooled: Spooled,
+    schema: SchemaRef,
+    resources: Arc<Resources>,
+    is_private: bool,
+}
+
+#[async_trait::async_trait]
+impl TableProvider for Stored {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> PlanResult<Arc<dyn ExecutionPlan>> {
+        let columns = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
+        let (schema, partitions) = (self.schema.project(&columns)?, state.config().target_partitions());
+        Ok(node::stored(&self.resources, &self.spooled, (&schema, columns), partitions, self.is_private)?)
+    }
 }
 
 impl Source {
@@ -43,6 +88,8 @@ impl Source {
             query,
             batches: Vec::new(),
             memory: MemoryConsumer::new("the source of the MERGE").register(&state.runtime_env().memory_pool),
+            stored: None,
+            stash: None,
         })
     }
 
@@ -50,42 +97,87 @@ impl Source {
         self.query.schema()
     }
 
-    pub fn read(&mut self, planner: &Planner) -> Result<()> {
-        let plan = planner.engine.physical(&self.query)?;
-        planner.session.resources.control.begin("reading the source", DredgeExec::coverage(&plan).bytes);
-        for batch in planner.engine.batches(plan)? {
-            let mut batch = batch?;
-            let weight = rows::weight(&batch);
-            if batch.get_array_memory_size() > 4 * weight {
-                batch = rows::detached(&batch)?;
-            }
-            self.memory.try_grow(weight)?;
-            self.batches.push(batch);
+    /// An outer join makes any column null.
+    fn nullable_schema(&self) -> SchemaRef {
+        let fields = self.schema().fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+        Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+
+    /// The query, with the source's side of each key as a further column.
+    fn with_keys(&self, engine: &Engine, keys: &[Key]) -> Result<Arc<dyn ExecutionPlan>> {
+        let (plan, mut columns) = (engine.physical(&self.query)?, Vec::<(Arc<dyn PhysicalExpr>, String)>::new());
+        for (index, field) in plan.schema().fields().iter().enumerate() {
+            columns.push((Arc::new(expressions::Column::new(field.name(), index)), field.name().clone()));
         }
+        for (index, key) in keys.iter().enumerate() {
+            let value = engine.state.create_physical_expr(key.source.clone(), self.schema())?;
+            columns.push((value, format!("__dredge_key_{index}")));
+        }
+        Ok(Arc::new(ProjectionExec::try_new(columns, plan)?))
+    }
+
+    pub fn read(&mut self, planner: &Planner, stash: &Stash, keys: &[Key]) -> Result<()> {
+        let (engine, resources) = (planner.engine, &planner.session.resources);
+        let (plan, mut stash) = (self.with_keys(engine, keys)?, stash.aside(engine.seat.is_some())?);
+        let bytes = DredgeExec::coverage(&plan).bytes;
+        resources.control.begin("reading the source", bytes);
+        // On a cluster, rows in memory travel with every task.
+        let limit = (resources.memory / 8).min(engine.seat.as_ref().map_or(u64::MAX, |_| engine.joins.broadcast_bytes));
+        let shelf = (bytes.max(estimated_bytes(&plan)) > limit).then(|| stash.shelf()).flatten();
+        let spooled = if let Some(shelf) = shelf {
+            let mut spooled = Spooled::default();
+            for batch in engine.batches(node::spool(resources, shelf, keys.len(), plan)?)? {
+                node::json_items(&batch?)?.into_iter().for_each(|report| spooled.absorb(report));
+            }
+            if spooled.bytes() <= limit {
+                return rows::load(resources, &spooled.parts).try_for_each(|batch| self.hold(batch?));
+            }
+            engine.joins.notes.add(format!("the source, of {}, was stored by its tasks", show_size(spooled.bytes())));
+            spooled
+        } else {
+            let mut batches = engine.batches(plan)?;
+            while self.memory.size() as u64 <= limit {
+                let Some(batch) = batches.next() else { return Ok(()) };
+                self.hold(batch?)?;
+            }
+            let mut spool = Spool::new(resources, keys.len());
+            self.memory.free();
+            self.batches.drain(..).map(Ok).chain(batches).try_for_each(|batch| spool.take(&batch?, &mut stash))?;
+            let spooled = spool.finish(&mut stash)?;
+            engine.joins.notes.add(format!("the source, of {}, was spilled", show_size(spooled.bytes())));
+            spooled
+        };
+        let (schema, resources, is_private) = (self.nullable_schema(), resources.clone(), stash.is_private());
+        (self.stored, self.stash) = (Some(Arc::new(Stored { spooled, schema, resources, is_private })), Some(stash));
+        Ok(())
+    }
+
+    fn hold(&mut self, mut batch: RecordBatch) -> Result<()> {
+        let weight = rows::weight(&batch);
+        if batch.get_array_memory_size() > 4 * weight {
+            batch = rows::detached(&batch)?;
+        }
+        self.memory.grow(weight);
+        self.batches.push(batch);
         Ok(())
     }
 
     pub fn rows(&self) -> u64 {
-        self.batches.iter().map(|batch| batch.num_rows() as u64).sum()
+        let held = self.batches.iter().map(|batch| batch.num_rows() as u64).sum();
+        self.stored.as_ref().map_or(held, |stored| stored.spooled.rows)
     }
 
     /// The rows that were read, as a relation.
     pub fn relation(&self) -> Result<LogicalPlanBuilder> {
-        let fields = self.schema().fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
-        let schema = Arc::new(arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()));
-        let conformed = |batch: &RecordBatch| {
-            let columns = batch.columns().iter().zip(schema.fields());
-            let columns = columns.map(|(array, field)| {
-                dredge_common::schema::conform(array, field.data_type(), dredge_common::schema::Matching::Position)
-            });
-            Ok::<_, Error>(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
+        let table: Arc<dyn TableProvider> = match &self.stored {
+            Some(stored) => stored.clone(),
+            None => {
+                let schema = self.nullable_schema();
+                let batches =
+                    self.batches.iter().map(|batch| node::conformed(batch, &schema)).collect::<Result<_>>()?;
+                Arc::new(MemTable::try_new(schema, vec![batches])?)
+            }
         };
-        let table =
-            MemTable::try_new(schema.clone(), vec![self.batches.iter().map(conformed).collect::<Result<_>>()?])?;
-        Ok(LogicalPlanBuilder::scan(
-            TableReference::bare(self.alias.as_str()),
-            provider_as_source(Arc::new(table)),
-            None,
-        )?)
+        Ok(LogicalPlanBuilder::scan(TableReference::bare(self.alias.as_str()), provider_as_source(table), None)?)
     }
 }

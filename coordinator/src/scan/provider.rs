@@ -33,6 +33,8 @@ pub struct Provider {
     pub files: Vec<Arc<Add>>,
     /// Row groups that fail it are left out, whatever the query's own filters.
     pub filter: Filter,
+    /// The keys that the other sides of joins have. Files that fail it are left out too.
+    keys: Vec<Filter>,
     pub slice: Slice,
     /// The most partitions that a scan has.
     pub partitions: usize,
@@ -55,6 +57,7 @@ impl Provider {
             shape,
             files,
             filter: Filter::EVERYTHING,
+            keys: Vec::new(),
             slice: Slice::WHOLE,
             partitions: planner.engine.scan_partitions(Slice::WHOLE),
             is_historic: false,
@@ -73,6 +76,11 @@ impl Provider {
         self.schema = Arc::new(Schema::new(
             self.schema.fields().iter().cloned().chain(addresses.map(Arc::new)).collect::<Vec<_>>(),
         ));
+        self
+    }
+
+    pub fn with_keys(mut self, keys: Filter) -> Self {
+        self.keys.push(keys);
         self
     }
 
@@ -127,6 +135,7 @@ impl TableProvider for Provider {
     ) -> PlanResult<Arc<dyn ExecutionPlan>> {
         let selection =
             Selection::new(state, &self.shape, &self.files, &conjunction(filters.to_vec()).unwrap_or(lit(true)))?;
+        let selection = self.keys.iter().fold(selection, |selection, keys| selection.passing(keys, &self.shape));
         let numbers: HashMap<*const Add, u32> = self.files.iter().map(Arc::as_ptr).zip(0..).collect();
         // Statistics have done their work, and only the row count travels on.
         let light = |add: &Arc<Add>| Add {
@@ -153,7 +162,7 @@ impl TableProvider for Provider {
             layout: self.layout.clone(),
             format: self.format,
             columns: projection.iter().map(column).collect(),
-            filter: Filter::All(vec![selection.filter, self.filter.clone()]),
+            filter: Filter::All([selection.filter, self.filter.clone()].into_iter().chain(self.keys.clone()).collect()),
             historic: self.is_historic,
             coverage: coverage(&selection.files, &self.files),
         };

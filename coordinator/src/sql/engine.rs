@@ -2,18 +2,24 @@
 
 use super::functions;
 use crate::cluster::Seat;
+use crate::join::{self, Joins};
 use arrow::array::RecordBatch;
+use datafusion::common::JoinType;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
-use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
+use datafusion::physical_plan::windows::{
+    BoundedWindowAggExec, StandardWindowExpr, WindowAggExec, WindowExpr, WindowUDFExpr,
+};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::SessionConfig;
 use dredge_common::settings::Settings;
 use dredge_common::{Error, Result};
 use dredge_worker::Resources;
+use dredge_worker::node::DredgeExec;
 use futures::StreamExt;
 use std::sync::{Arc, OnceLock};
 use tokio::runtime::{Handle, Runtime};
@@ -24,6 +30,7 @@ pub struct Engine {
     pub resources: Arc<Resources>,
     /// If plans run on a cluster.
     pub seat: Option<Arc<Seat>>,
+    pub(crate) joins: Arc<Joins>,
 }
 
 /// One for the process. Expression trees recurse, so its threads get deep stacks.
@@ -39,15 +46,30 @@ pub fn runtime(threads: usize) -> Result<Handle> {
     RUNTIME.get_or_init(build).as_ref().map(|runtime| runtime.handle().clone()).map_err(Error::internal)
 }
 
-/// Whether a plan means the same once DataFusion has serialised it. Window functions and ordered
-/// aggregates lose their direction and their treatment of nulls, so such plans stay on the coordinator.
+/// Numbering rows depends on nothing but their order.
+fn only_numbers_rows(functions: &[Arc<dyn WindowExpr>]) -> bool {
+    functions.iter().all(|function| {
+        let standard = function.as_any().downcast_ref::<StandardWindowExpr>();
+        let call =
+            standard.and_then(|function| function.get_standard_func_expr().as_any().downcast_ref::<WindowUDFExpr>());
+        call.is_some_and(|call| matches!(call.fun().name(), "row_number" | "rank" | "dense_rank"))
+    })
+}
+
+/// Whether a plan means the same on workers. If not, it stays on the coordinator.
 fn is_portable(plan: &Arc<dyn ExecutionPlan>) -> bool {
+    // Once serialised, window functions and ordered aggregates lose their direction and their treatment of nulls.
     let is_ordered = |aggregate: &AggregateExec| {
         aggregate.aggr_expr().iter().any(|function| function.ignore_nulls() || !function.order_bys().is_empty())
     };
-    let loses_meaning =
-        plan.is::<WindowAggExec>() || plan.is::<BoundedWindowAggExec>() || plan.downcast_ref().is_some_and(is_ordered);
-    !loses_meaning && plan.children().into_iter().all(is_portable)
+    let loses_meaning = plan.is::<WindowAggExec>()
+        || plan.downcast_ref::<BoundedWindowAggExec>().is_some_and(|window| !only_numbers_rows(window.window_expr()))
+        || plan.downcast_ref().is_some_and(is_ordered);
+    // The partitions of these joins tell each other what they matched, which separate tasks cannot.
+    let shares_state = plan.is::<HashJoinExec>()
+        || plan.downcast_ref::<NestedLoopJoinExec>().is_some_and(|join| *join.join_type() != JoinType::Inner);
+    let stays = loses_meaning || shares_state || plan.downcast_ref().is_some_and(DredgeExec::is_private);
+    !stays && plan.children().into_iter().all(is_portable)
 }
 
 impl Engine {
@@ -68,7 +90,11 @@ impl Engine {
         // Our scans take no dynamic filters, so building them would be waste.
         options.optimizer.enable_dynamic_filter_pushdown = false;
         options.optimizer.enable_join_dynamic_filter_pushdown = false;
-        if seat.is_none() && resources.threads <= 4 {
+        let joins = Arc::new(Joins::new(resources, settings, seat.is_some()));
+        if seat.is_some() {
+            options.optimizer.hash_join_single_partition_threshold = joins.broadcast_bytes as usize;
+            options.optimizer.hash_join_single_partition_threshold_rows = joins.broadcast_bytes as usize / 80;
+        } else if resources.threads <= 4 {
             // With few threads, building one hash table costs less than repartitioning both sides.
             options.optimizer.hash_join_single_partition_threshold = (resources.memory / 16) as usize;
         }
@@ -82,12 +108,13 @@ impl Engine {
         let mut builder = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(environment.build_arc()?)
-            .with_default_features();
+            .with_default_features()
+            .with_physical_optimizer_rules(joins.among_rules());
         builder.expr_planners().get_or_insert_default().splice(..0, functions::planners());
         // Tasks carry the session's id, and by it workers know their job.
         let mut state = seat.iter().fold(builder, |builder, seat| builder.with_session_id(seat.name.clone())).build();
         functions::register(&mut state)?;
-        Ok(Self { state, runtime: runtime(resources.threads)?, resources: resources.clone(), seat })
+        Ok(Self { state, runtime: runtime(resources.threads)?, resources: resources.clone(), seat, joins })
     }
 
     /// Into how many parts to share out one scan. On a cluster, a slice is a task already.
@@ -96,7 +123,7 @@ impl Engine {
     }
 
     pub fn physical(&self, plan: &LogicalPlan) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(self.runtime.block_on(self.state.create_physical_plan(plan))?)
+        join::physical(self, self.state.optimize(plan)?)
     }
 
     pub fn stream(&self, plan: Arc<dyn ExecutionPlan>) -> Result<SendableRecordBatchStream> {
@@ -104,7 +131,10 @@ impl Engine {
         // Workers have their functions set up for UTC.
         let is_utc = self.state.config_options().execution.time_zone.as_deref() == Some("UTC");
         match &self.seat {
-            Some(seat) if is_utc && is_portable(&plan) => Ok(seat.clone().stream(plan, &self.state)),
+            Some(seat) if is_utc && is_portable(&plan) => {
+                let plan = self.joins.for_cluster(plan, self.state.config().target_partitions())?;
+                Ok(seat.clone().stream(plan, &self.state))
+            }
             _ => Ok(execute_stream(plan, self.state.task_ctx())?),
         }
     }

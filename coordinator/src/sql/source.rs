@@ -226,6 +226,12 @@ impl Source {
         }
     }
 
+    /// What the user wrote after a token, comments included.
+    pub fn text_after(&self, token: Span) -> &str {
+        let is_ours = self.tokens.iter().any(|own| own.span == token);
+        if is_ours { &self.script.text[self.offset(token.end)..] } else { "" }
+    }
+
     /// Shows the line, with a caret under the place.
     pub fn error_at(&self, at: Location, message: impl std::fmt::Display) -> Error {
         const CONTEXT: usize = 60;

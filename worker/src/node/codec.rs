@@ -1,17 +1,23 @@
-//! Serialises dredge's plan node for Ballista, and leaves all others to Ballista's own codec.
+//! Serialises dredge's plan nodes for Ballista, and leaves all others to Ballista's own codec.
 
+use super::join::{JoinExec, JoinOptions, Notes};
 use super::{DredgeExec, Plan};
 use crate::Resources;
 use ballista_core::serde::BallistaPhysicalExtensionCodec;
 use datafusion::common::Result;
 use datafusion::execution::{SessionStateDefaults, TaskContext};
 use datafusion::logical_expr::ScalarUDF;
-use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
+use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion_proto::physical_plan::{AsExecutionPlan, PhysicalExtensionCodec, PhysicalProtoConverterExtension};
+use datafusion_proto::protobuf::PhysicalPlanNode;
 use dredge_common::Error;
 use std::sync::Arc;
 
 /// No protobuf message starts with a zero byte. The digit is the format's version.
 const MARK: &[u8] = b"\0dredge1";
+
+/// Then the side that is hashed, and DataFusion's form of the hash join.
+const JOIN_MARK: &[u8] = b"\0join1";
 
 type ResourcesOf = dyn Fn(&TaskContext) -> Arc<Resources> + Send + Sync;
 
@@ -41,6 +47,13 @@ impl PhysicalExtensionCodec for Codec {
         context: &TaskContext,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Plan> {
+        if let Some([build, outline @ ..]) = bytes.strip_prefix(JOIN_MARK) {
+            let outline = PhysicalPlanNode::try_decode(outline)?.try_into_physical_plan(context, self)?;
+            let join = outline.downcast_ref::<HashJoinExec>().ok_or_else(|| Error::internal("a join is damaged"))?;
+            let resources = (self.resources)(context);
+            let options = JoinOptions { resources, notes: Notes::default(), may_copy: [false; 2], is_hinted: false };
+            return JoinExec::restored(join, inputs.to_vec(), options, usize::from(*build));
+        }
         match (bytes.strip_prefix(MARK), inputs) {
             (Some(json), [child]) => Ok(DredgeExec::plan(
                 serde_json::from_slice(json).map_err(Error::from)?,
@@ -57,6 +70,11 @@ impl PhysicalExtensionCodec for Codec {
         bytes: &mut Vec<u8>,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<()> {
+        if let Some(join) = node.downcast_ref::<JoinExec>() {
+            let (outline, build) = join.outline()?;
+            bytes.extend(JOIN_MARK.iter().copied().chain([build as u8]));
+            return PhysicalPlanNode::try_from_physical_plan(outline, self)?.try_encode(bytes);
+        }
         let Some(ours) = node.downcast_ref::<DredgeExec>() else {
             return self.ballista.try_encode(node, bytes, converter);
         };

@@ -1,14 +1,22 @@
 //! Scans and tasks as DataFusion plan nodes, which run the same in one process and on Ballista.
 //!
 //! Ballista hands each of its tasks one partition of a memory source, but would run a leaf of our
-//! own in full every time. So there is one node, with one child: the work lives in a memory source
+//! own in full every time. So they are one node, with one child: the work lives in a memory source
 //! below it, as rows of JSON, and the node holds only what all partitions share.
 
+mod changes;
 mod codec;
+pub mod join;
 mod scan;
+mod shelf;
+mod spool;
 mod task;
 
+pub use changes::{Ambiguity, ChangeRules, Collected, Collector};
 pub use codec::Codec;
+pub use scan::conformed;
+pub use shelf::{Shelf, Store, put_rows};
+pub use spool::{KeyRanges, Spool, Spooled};
 pub use task::{Report, reports};
 
 use crate::Resources;
@@ -26,13 +34,16 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, StatisticsArgs,
 };
 use dredge_common::{Error, Result};
-use dredge_proto::{Coverage, Output, Scan, Split, Task};
+use dredge_proto::{Coverage, Output, Scan, Split, StoredRows, Task};
 use futures::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 type Plan = Arc<dyn ExecutionPlan>;
+
+/// The error with which a worker asks for the whole plan to be run again.
+pub const RESTART: &str = "a worker was lost in the middle of a shuffle";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 enum Work {
@@ -44,6 +55,12 @@ enum Work {
     Tasks(Arc<Output>),
     /// The child is the query of task `number`, and each of its partitions gives one report.
     Write { output: Arc<Output>, number: usize, change_feed: bool },
+    /// The child holds stored rows, of which these columns are wanted. Only this process reaches private ones.
+    Stored { schema: Vec<u8>, columns: Vec<usize>, rows: usize, bytes: usize, is_private: bool },
+    /// The child is a MERGE's source with its keys, and each of its partitions gives one [`Spooled`].
+    Spool { shelf: Shelf, keys: usize },
+    /// The child gives a merge's changes, and each of its partitions gives one [`Collected`].
+    Collect { shelf: Shelf, rules: ChangeRules },
 }
 
 #[derive(Debug)]
@@ -63,7 +80,7 @@ pub fn scan(
     rows: usize,
     bytes: usize,
 ) -> Result<Plan> {
-    let schema = arrow::ipc::writer::StreamWriter::try_new(Vec::new(), schema)?.into_inner()?;
+    let schema = encoded(schema)?;
     DredgeExec::plan(Work::Scan { scan: Arc::new(scan), schema, rows, bytes }, json_source(splits)?, resources)
 }
 
@@ -100,6 +117,36 @@ pub fn write(
     DredgeExec::plan(Work::Write { output: Arc::new(output.clone()), number, change_feed }, query, resources)
 }
 
+/// Reads some columns of stored rows into batches of `schema`, in up to `partitions` partitions.
+pub fn stored(
+    resources: &Arc<Resources>,
+    spooled: &Spooled,
+    (schema, columns): (&Schema, Vec<usize>),
+    partitions: usize,
+    is_private: bool,
+) -> Result<Plan> {
+    let shares = spooled.parts.chunks(spooled.parts.len().div_ceil(partitions).max(1));
+    let mut shares: Vec<Vec<&StoredRows>> = shares.map(|parts| parts.iter().collect()).collect();
+    shares.resize_with(shares.len().max(1), Vec::new);
+    let (rows, bytes) = (spooled.rows as usize, spooled.bytes() as usize);
+    let work = Work::Stored { schema: encoded(schema)?, columns, rows, bytes, is_private };
+    DredgeExec::plan(work, json_source(&shares)?, resources)
+}
+
+/// Runs a [`Spool`] on each partition of a MERGE's source.
+pub fn spool(resources: &Arc<Resources>, shelf: Shelf, keys: usize, source: Plan) -> Result<Plan> {
+    DredgeExec::plan(Work::Spool { shelf, keys }, source, resources)
+}
+
+/// Runs a [`Collector`] on each partition of a merge's changes.
+pub fn collect(resources: &Arc<Resources>, shelf: Shelf, rules: ChangeRules, changes: Plan) -> Result<Plan> {
+    DredgeExec::plan(Work::Collect { shelf, rules }, changes, resources)
+}
+
+fn encoded(schema: &Schema) -> Result<Vec<u8>> {
+    Ok(arrow::ipc::writer::StreamWriter::try_new(Vec::new(), schema)?.into_inner()?)
+}
+
 fn json_schema() -> SchemaRef {
     Arc::new(Schema::new(vec![Field::new("json", DataType::LargeUtf8, false)]))
 }
@@ -109,7 +156,8 @@ fn json_batch<T: Serialize>(items: &[T]) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new(json_schema(), vec![Arc::new(LargeStringArray::from(texts))])?)
 }
 
-fn json_items<T: DeserializeOwned>(batch: &RecordBatch) -> Result<Vec<T>> {
+/// Reads the output of a node that reports.
+pub fn json_items<T: DeserializeOwned>(batch: &RecordBatch) -> Result<Vec<T>> {
     Ok(batch.column(0).as_string::<i64>().iter().flatten().map(serde_json::from_str).collect::<Result<_, _>>()?)
 }
 
@@ -133,11 +181,13 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 impl DredgeExec {
     fn plan(work: Work, child: Plan, resources: &Arc<Resources>) -> Result<Plan> {
         let schema = match &work {
-            Work::Scan { schema, .. } => arrow::ipc::reader::StreamReader::try_new(schema.as_slice(), None)?.schema(),
+            Work::Scan { schema, .. } | Work::Stored { schema, .. } => {
+                arrow::ipc::reader::StreamReader::try_new(schema.as_slice(), None)?.schema()
+            }
             Work::Range { has_column, .. } => {
                 Arc::new(Schema::new(Vec::from_iter(has_column.then(|| Field::new("id", DataType::Int64, false)))))
             }
-            Work::Tasks(_) | Work::Write { .. } => json_schema(),
+            Work::Tasks(_) | Work::Write { .. } | Work::Spool { .. } | Work::Collect { .. } => json_schema(),
         };
         let partitioning = Partitioning::UnknownPartitioning(child.output_partitioning().partition_count());
         let properties = PlanProperties::new(
@@ -147,6 +197,11 @@ impl DredgeExec {
             Boundedness::Bounded,
         );
         Ok(Arc::new(Self { work, child, resources: resources.clone(), properties: Arc::new(properties) }))
+    }
+
+    /// Whether it reads files that workers cannot reach.
+    pub fn is_private(&self) -> bool {
+        matches!(self.work, Work::Stored { is_private: true, .. })
     }
 
     /// What all the scans in a plan read and skip.
@@ -168,6 +223,9 @@ impl DisplayAs for DredgeExec {
             Work::Range { rows, .. } => write!(f, "DredgeExec: range of {rows} rows"),
             Work::Tasks(output) => write!(f, "DredgeExec: tasks on {}", output.layout.root),
             Work::Write { output, .. } => write!(f, "DredgeExec: write to {}", output.layout.root),
+            Work::Stored { rows, .. } => write!(f, "DredgeExec: {rows} stored rows"),
+            Work::Spool { shelf, .. } => write!(f, "DredgeExec: store a source in {}", shelf.folder),
+            Work::Collect { shelf, .. } => write!(f, "DredgeExec: store changes in {}", shelf.folder),
         }
     }
 }
@@ -203,11 +261,11 @@ impl ExecutionPlan for DredgeExec {
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> PlanResult<Arc<Statistics>> {
         let mut statistics = Statistics::new_unknown(&self.schema());
         let (rows, bytes) = match self.work {
-            Work::Scan { rows, bytes, .. } => (rows, bytes),
+            Work::Scan { rows, bytes, .. } | Work::Stored { rows, bytes, .. } => (rows, bytes),
             Work::Range { rows, .. } => (rows, rows.saturating_mul(8)),
-            Work::Tasks(_) | Work::Write { .. } => return Ok(Arc::new(statistics)),
+            _ => return Ok(Arc::new(statistics)),
         };
-        let parts = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
+        let parts = args.partition().map_or(1, |_| self.properties.partitioning.partition_count().max(1));
         (statistics.num_rows, statistics.total_byte_size) =
             (Precision::Inexact(rows / parts), Precision::Inexact(bytes / parts));
         Ok(Arc::new(statistics))
@@ -234,10 +292,12 @@ impl ExecutionPlan for DredgeExec {
             Work::Tasks(output) => {
                 json_stream(input).and_then(move |task| task::run(resources.clone(), output.clone(), task)).boxed()
             }
+            Work::Stored { columns, .. } => scan::stored(resources, self.schema(), columns, input).boxed(),
             Work::Write { output, number, change_feed } => {
-                let report = futures::stream::once(task::write(resources, output, number, change_feed, input));
-                return Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), report)));
+                return Ok(task::report(task::write(resources, output, number, change_feed, input)));
             }
+            Work::Spool { shelf, keys } => return Ok(task::report(task::spool(resources, shelf, keys, input))),
+            Work::Collect { shelf, rules } => return Ok(task::report(task::collect(resources, shelf, rules, input))),
         };
         let stream = RecordBatchStreamAdapter::new(self.schema(), batches.map_err(Into::into));
         Ok(datafusion::physical_plan::coop::make_cooperative(Box::pin(stream)))

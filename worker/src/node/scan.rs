@@ -9,7 +9,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::execution::SendableRecordBatchStream;
 use dredge_common::schema::{Matching, conform};
 use dredge_common::{Error, Kind, Result};
-use dredge_proto::{Format, Scan, ScanColumn, Split};
+use dredge_proto::{Format, Scan, ScanColumn, Split, StoredRows};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use std::sync::Arc;
@@ -63,6 +63,32 @@ pub fn stream(
         .try_buffered(groups_ahead)
         .map(move |group| group.and_then(|(number, group)| scanner.clone().decode(number, &group)));
     Ok(decoded.map_ok(stream::iter).try_flatten().boxed())
+}
+
+/// Some columns of stored rows, in the types of `schema`.
+pub fn stored(
+    resources: Arc<Resources>,
+    schema: SchemaRef,
+    columns: Vec<usize>,
+    parts: SendableRecordBatchStream,
+) -> impl futures::Stream<Item = Result<RecordBatch>> + Send {
+    let read = move |part: StoredRows| {
+        let (resources, schema, columns) = (resources.clone(), schema.clone(), columns.clone());
+        blocking(move || {
+            resources.control.check()?;
+            let batches = crate::rows::load(&resources, std::slice::from_ref(&part));
+            batches.map(|batch| conformed(&batch?.project(&columns)?, &schema)).collect::<Result<Vec<_>>>()
+        })
+    };
+    json_stream(parts).map_ok(read).try_buffered(2).map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten()
+}
+
+/// The first columns of a batch, in the types of `schema`.
+pub fn conformed(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().zip(schema.fields());
+    let columns = columns.map(|(array, field)| conform(array, field.data_type(), Matching::Position));
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_>>()?, &options)?)
 }
 
 /// The batches of a range.

@@ -1,10 +1,11 @@
 //! Runs tasks inside a plan node.
 
-use super::{blocking, json_batch, json_items};
+use super::{ChangeRules, Collector, Shelf, Spool, blocking, json_batch, json_items, json_schema};
 use crate::Resources;
 use crate::write::{Target, insert};
 use arrow::array::RecordBatch;
 use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use dredge_common::{Error, Result};
 use dredge_proto::{Outcome, Output, Task};
 use futures::StreamExt;
@@ -20,6 +21,43 @@ pub fn reports(batch: &RecordBatch) -> Result<Vec<Report>> {
 
 pub async fn run(resources: Arc<Resources>, output: Arc<Output>, (number, task): (usize, Task)) -> Result<RecordBatch> {
     json_batch(&[(number, blocking(move || crate::run_task(&resources, &output, &task)).await?)])
+}
+
+/// The one batch that a partition gives. An error of its input goes on unchanged: Ballista mends a
+/// lost shuffle file by it.
+pub fn report(
+    batch: impl Future<Output = datafusion::common::Result<RecordBatch>> + Send + 'static,
+) -> SendableRecordBatchStream {
+    Box::pin(RecordBatchStreamAdapter::new(json_schema(), futures::stream::once(batch)))
+}
+
+pub async fn spool(
+    resources: Arc<Resources>,
+    shelf: Shelf,
+    keys: usize,
+    mut rows: SendableRecordBatchStream,
+) -> datafusion::common::Result<RecordBatch> {
+    let (mut spool, mut shelf) = (Spool::new(&resources, keys), shelf.open(&resources)?);
+    while let Some(batch) = rows.next().await.transpose()? {
+        resources.control.check()?;
+        (spool, shelf) = blocking(move || spool.take(&batch, &mut shelf).map(|()| (spool, shelf))).await?;
+    }
+    Ok(json_batch(&[blocking(move || spool.finish(&mut shelf)).await?])?)
+}
+
+pub async fn collect(
+    resources: Arc<Resources>,
+    shelf: Shelf,
+    rules: ChangeRules,
+    mut rows: SendableRecordBatchStream,
+) -> datafusion::common::Result<RecordBatch> {
+    let (mut collector, mut shelf, mut wants_more) = (Collector::new(&resources, rules), shelf.open(&resources)?, true);
+    while wants_more && let Some(batch) = rows.next().await.transpose()? {
+        resources.control.check()?;
+        (wants_more, collector, shelf) =
+            blocking(move || collector.take(&batch, &mut shelf).map(|more| (more, collector, shelf))).await?;
+    }
+    Ok(json_batch(&[blocking(move || collector.finish(&mut shelf)).await?])?)
 }
 
 pub async fn write(
@@ -53,6 +91,5 @@ pub async fn write(
         Ok(target.finish())
     });
     let (outcome, fed) = futures::join!(written, feed);
-    // The query's own error goes on unchanged: Ballista mends a lost shuffle file by it.
     fed.and_then(|()| Ok(json_batch(&[(number, outcome?)])?))
 }

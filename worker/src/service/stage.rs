@@ -1,10 +1,13 @@
 //! What Ballista's tasks lack: a time limit, a way to stop, and errors that keep their kind.
 
 use super::jobs::Jobs;
+use crate::node::RESTART;
 use ballista_core::JobId;
 use ballista_core::error::BallistaError;
+use ballista_core::execution_plans::ShuffleReaderExec;
 use ballista_core::serde::protobuf::ShuffleWritePartition;
 use ballista_executor::execution_engine::{DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
@@ -60,15 +63,22 @@ impl ExecutionEngine for Stages {
         folder: &str,
         config: &SessionConfig,
     ) -> Result<Arc<dyn QueryStageExecutor>> {
+        let reads_shuffle = plan.exists(|node| Ok(node.is::<ShuffleReaderExec>()))?;
         let inner = DefaultExecutionEngine::new()
             .create_query_stage_exec(job, stage, task, partitions, plan, folder, config)?;
-        Ok(Arc::new(Stage { inner, jobs: self.0.clone() }))
+        Ok(Arc::new(Stage { inner, reads_shuffle, jobs: self.0.clone() }))
     }
 }
 
 struct Stage {
     inner: Arc<dyn QueryStageExecutor>,
+    reads_shuffle: bool,
     jobs: Arc<Jobs>,
+}
+
+/// A task's id is `TID job/stage.attempt/task.attempt`.
+fn is_first_attempt_of_stage(context: &TaskContext) -> bool {
+    context.task_id().is_some_and(|id| id.rsplit('/').nth(1).is_some_and(|stage| stage.ends_with(".0")))
 }
 
 impl std::fmt::Debug for Stage {
@@ -86,6 +96,11 @@ impl std::fmt::Display for Stage {
 #[async_trait::async_trait]
 impl QueryStageExecutor for Stage {
     async fn execute_query_stage(&self, task: usize, context: Arc<TaskContext>) -> Result<Vec<ShuffleWritePartition>> {
+        // When a stage loses its input, Ballista runs all its tasks again, but keeps the output of those
+        // that had finished, whose rows would so count twice.
+        if self.reads_shuffle && !is_first_attempt_of_stage(&context) {
+            return Err(carry(Error::new(Kind::Missing, RESTART).into()));
+        }
         let (resources, limit) = (self.jobs.resources(&context.session_id()), self.jobs.task_timeout());
         let stopped = async {
             while resources.control.check().is_ok() {

@@ -211,6 +211,7 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        flow(crate::join::mark_hints(self.planner, self.source, select))?;
         flow(self.select(select))
     }
 
