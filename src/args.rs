@@ -112,6 +112,8 @@ pub enum Command {
         #[arg(long, value_name = "PRED")]
         delete_when: Option<String>,
     },
+    /// Bring a pipeline's tables up to date
+    Backfill(crate::backfill::Arguments),
     /// Serve jobs to clients, and their tasks to workers
     Coordinator(CoordinatorArgs),
     /// Run a coordinator's tasks

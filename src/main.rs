@@ -1,6 +1,7 @@
 //! The `dredge` command: arguments in, rows and progress out.
 
 mod args;
+mod backfill;
 mod cluster;
 mod demo;
 mod encode;
@@ -70,6 +71,7 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
     let warnings = display.clone();
     let warn = move |text| warnings.note(&format!("warning: {text}"));
     let mut printer = Printer::new(&common, &resources.stores, display.clone())?;
+    let ending = backfill::ending(&command, &resources.control);
     let result = match (command, coordinator) {
         (Command::Coordinator(args), _) => cluster::coordinate(args, &common.tls, resources, log),
         (Command::Worker(args), _) => cluster::work(args, required()?, resources, log),
@@ -105,7 +107,7 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
             .run_command(&request, |outcome, is_last| printer.print(outcome, is_last)),
     };
     display.clear();
-    result
+    ending(result)
 }
 
 fn is_prompt(command: &Command) -> bool {
@@ -133,6 +135,7 @@ fn request(command: &Command, common: &Common) -> Result<SubmitRequest> {
             Some(Job::Maintain(maintain))
         }
         Command::Verify { a, b, key, by, limit } => Some(Job::Verify(api::Verify { a, b, key, by, limit })),
+        Command::Backfill(arguments) => Some(Job::Backfill(arguments.request(common)?)),
         Command::Merge { table, source, on, sequence_by, delete_when } => {
             Some(Job::Merge(api::Merge { table, source, on, sequence_by, delete_when }))
         }

@@ -115,6 +115,8 @@ fn summary(result: &JobResult) -> Result<RecordBatch> {
         ("seconds", Some(format!("{:.2}", result.seconds))),
     ];
     let cells = cells.into_iter().filter(|(name, _)| result.dry_run || *name != "to skip");
+    let notes = dredge_coordinator::pipeline::result_columns(result).into_iter().filter(|(name, _)| *name != "name");
+    let cells = cells.chain(notes.map(|(name, note)| (name, note.map(String::from))));
     Ok(RecordBatch::try_from_iter(
         cells.filter_map(|(name, text)| Some((name, Arc::new(StringArray::from(vec![text?])) as ArrayRef))),
     )?)

@@ -42,6 +42,7 @@ impl Session {
             Some(Command::Maintain(maintain)) => return crate::maintain::run(self, &maintain, take),
             Some(Command::Verify(verify)) => return crate::verify::run(self, &verify, take),
             Some(Command::Sql(script)) => script,
+            Some(Command::Backfill(backfill)) => return crate::pipeline::run(self, &backfill, take),
             Some(Command::Optimize(optimize)) => {
                 let address = sql::quote(&self.locate(&self.table_argument(&optimize.table)?)?.to_string());
                 let clauses = [

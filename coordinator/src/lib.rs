@@ -12,6 +12,7 @@ pub mod log;
 pub mod maintain;
 mod merge;
 mod optimize;
+pub mod pipeline;
 mod scan;
 mod session;
 pub mod sql;

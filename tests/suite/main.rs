@@ -11,6 +11,7 @@ mod joins;
 mod layout;
 mod lifecycle;
 mod model;
+mod pipeline;
 mod sandbox;
 mod simulation;
 mod slt;

@@ -56,6 +56,16 @@ impl Stores {
         }
     }
 
+    /// The same stores, with relative paths starting from another folder.
+    pub fn starting_from(&self, folder: &Path) -> Self {
+        self.confined(&self.allowed, Some(&self.working_dir.join(folder)))
+    }
+
+    /// The same address, for use from any folder. A URL stays as it is.
+    pub fn absolute(&self, address: &str) -> Result<String> {
+        if split_scheme(address).is_some() { Ok(address.into()) } else { Ok(self.local(address)?.to_string()) }
+    }
+
     fn checked(&self, location: Location) -> Result<Location> {
         if self.allowed.is_empty() || &*location.base == Self::SCRATCH {
             return Ok(location);

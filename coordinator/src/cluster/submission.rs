@@ -106,6 +106,7 @@ impl Submission {
             Some(Command::Sql(sql)) => sql.split_whitespace().take(DESCRIPTION_CHARS).collect::<Vec<_>>().join(" "),
             Some(Command::Maintain(maintain)) => format!("maintain {}", maintain.root),
             Some(Command::Verify(verify)) => format!("verify {} {}", verify.a, verify.b),
+            Some(Command::Backfill(backfill)) => format!("backfill {}", backfill.name),
             Some(Command::Optimize(optimize)) => format!("optimize {}", optimize.table),
             Some(Command::Merge(merge)) => format!("merge {}", merge.table),
             None => String::new(),

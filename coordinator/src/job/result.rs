@@ -74,6 +74,8 @@ impl JobResult {
             |count: Option<u64>| Arc::new(Int64Array::from(vec![count.map(|count| count as i64)])) as ArrayRef;
         let count = |count: u64| optional(Some(count));
         let own = self.own_columns().map(|(name, value)| (name, value.parse().map_or_else(|_| text(value), count)));
+        let notes = crate::pipeline::result_columns(self).into_iter();
+        let own = own.chain(notes.map(|(name, note)| (name, Arc::new(StringArray::from(vec![note])) as ArrayRef)));
         Ok(RecordBatch::try_from_iter(
             [
                 ("operation", text(&self.operation)),

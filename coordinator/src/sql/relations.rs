@@ -96,6 +96,17 @@ impl Planner<'_> {
         self.relations.borrow_mut().resolved.insert(name.into(), source);
     }
 
+    /// Makes the current version of a table, however it is named, stand for these files.
+    pub fn substitute(&self, root: &Location, files: Provider) -> Arc<dyn TableSource> {
+        let source = self.source_of(files);
+        self.relations.borrow_mut().resolved.insert(format!("`{root}`"), source.clone());
+        source
+    }
+
+    pub fn slice(&self) -> Slice {
+        self.relations.borrow().slice
+    }
+
     /// Keeps a choice with the plan, for the planners of its tasks and of a resumed job.
     pub fn pin(&self, key: &str, text: String) {
         self.relations.borrow_mut().inputs.choices.insert(key.into(), text.into());
@@ -135,6 +146,9 @@ impl Planner<'_> {
     fn table(&self, name: &TableName, as_of: Option<AsOf>) -> Result<Arc<dyn TableSource>> {
         let root = self.session.locate(name)?;
         let version = match as_of {
+            None if let Some(known) = self.relations.borrow().resolved.get(&format!("`{root}`")) => {
+                return Ok(known.clone());
+            }
             None => None,
             Some(AsOf::Version(version)) => Some(version),
             Some(AsOf::Time(time)) => {

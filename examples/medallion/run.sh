@@ -1,0 +1,21 @@
+#!/bin/sh
+# Loads two days of orders, takes in a late file, and reprocesses one day.
+set -eu
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cp -R "$(dirname "$0")/." "$work"
+cd "$work"
+export DREDGE_WAREHOUSE=lake
+
+dredge backfill pipeline.yaml --dry-run
+dredge backfill pipeline.yaml
+
+echo "A late file: bronze and silver append, and gold recomputes one group."
+cp late/* landing/
+dredge backfill pipeline.yaml
+
+echo "One day again, in one commit for each table."
+dredge backfill pipeline.yaml --where "day = '2030-03-02'"
+
+dredge sql "SELECT id, amount, _failed_checks FROM silver_quarantine"
+dredge sql "SELECT * FROM gold ORDER BY day, shop" --format csv | diff expected.csv -

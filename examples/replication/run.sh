@@ -1,0 +1,17 @@
+#!/bin/sh
+# Replicates a database table from its change log, and compares the copy with an export of the original.
+set -eu
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cp -R "$(dirname "$0")/." "$work"
+cd "$work"
+export DREDGE_WAREHOUSE=lake
+
+dredge backfill pipeline.yaml
+
+echo "The next file repeats an event, and holds two late updates, one of them to a deleted row."
+cp later/* changes/
+dredge backfill pipeline.yaml
+
+dredge sql "SELECT * FROM account_history ORDER BY id, __start_at"
+dredge verify lake/accounts source.csv --key id
