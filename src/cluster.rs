@@ -5,6 +5,7 @@ use clap::builder::BoolishValueParser;
 use dredge_common::network::Tls;
 use dredge_common::{Result, fail};
 use dredge_coordinator::cluster::{self, Coordinator, CoordinatorOptions, EtcdOptions};
+use dredge_coordinator::http;
 use dredge_worker::Resources;
 use dredge_worker::service::WorkerOptions;
 use std::path::PathBuf;
@@ -34,6 +35,12 @@ pub struct CoordinatorArgs {
     /// Where the other coordinators send clients and workers when this one leads [default: --listen]
     #[arg(long, env = "DREDGE_ADVERTISE", value_name = "HOST[:PORT]")]
     advertise: Option<String>,
+    /// Serve probes, metrics, the JSON job API and the dashboard here
+    #[arg(long, env = "DREDGE_HTTP", value_name = "ADDR")]
+    http: Option<String>,
+    /// The bearer token that --http asks for; needed for any address but loopback
+    #[arg(long, env = "DREDGE_HTTP_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    http_token: Option<String>,
     /// Allow addresses other than loopback without TLS, and so without authentication
     #[arg(long, env = "DREDGE_INSECURE", value_parser = BoolishValueParser::new())]
     insecure: bool,
@@ -119,7 +126,12 @@ pub fn coordinate(args: CoordinatorArgs, tls: &TlsArgs, resources: Resources, lo
         allowed_paths: args.allow_path,
         task_timeout: Duration::from_secs(args.task_timeout.into()),
     };
-    Coordinator::bind(&options, resources, log)?.serve()
+    let http = args.http.map(|address| http::Server::new(&address, args.http_token.as_deref())).transpose()?;
+    let coordinator = Coordinator::bind(&options, resources, log)?;
+    if let Some(http) = http {
+        log(format!("dashboard on http://{}", http.start(&coordinator)?));
+    }
+    coordinator.serve()
 }
 
 pub fn work(args: WorkerArgs, coordinator: &str, resources: Resources, log: fn(String)) -> Result<()> {

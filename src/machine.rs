@@ -2,17 +2,21 @@
 
 use crate::args::Common;
 use dredge_common::control::Control;
+use dredge_common::units::parse_size;
 use dredge_common::{Error, Kind, Result};
 use dredge_worker::Resources;
 use std::sync::{Arc, OnceLock};
 
-fn memory_limit() -> u64 {
+/// The least of the machine's memory, the control group's limit, and the limit that a pod is told it has.
+fn memory_limit() -> Result<u64> {
+    let told = std::env::var("DREDGE_MEMORY_LIMIT").ok().map(|text| parse_size(&text)).transpose();
+    let told = told.map_err(|error| error.within("DREDGE_MEMORY_LIMIT"))?;
     // SAFETY: `sysconf` only reads.
     let physical =
         unsafe { libc::sysconf(libc::_SC_PHYS_PAGES).max(0) as u64 * libc::sysconf(libc::_SC_PAGESIZE).max(0) as u64 };
     let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
     let limits = limits.iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
-    limits.chain(Some(physical).filter(|bytes| *bytes > 0)).min().unwrap_or(4 << 30)
+    Ok(limits.chain(told).chain(Some(physical).filter(|bytes| *bytes > 0)).min().unwrap_or(4 << 30))
 }
 
 pub fn resources(common: &Common) -> Result<Resources> {
@@ -31,7 +35,7 @@ pub fn resources(common: &Common) -> Result<Resources> {
     Ok(Resources {
         stores: Arc::default(),
         control: Arc::default(),
-        memory: common.memory.unwrap_or_else(|| memory_limit() / 4 * 3),
+        memory: common.memory.map_or_else(|| memory_limit().map(|limit| limit / 4 * 3), Ok)?,
         spill_dir: common.spill_dir.clone().unwrap_or_else(std::env::temp_dir),
         threads,
     })

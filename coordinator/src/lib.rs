@@ -4,6 +4,7 @@
 pub mod cluster;
 mod command;
 mod describe;
+pub mod http;
 pub mod ingest;
 pub mod job;
 mod join;

@@ -6,6 +6,7 @@ mod ballista;
 mod cluster;
 mod features;
 mod full_disk;
+mod help;
 mod ingest;
 mod joins;
 mod layout;

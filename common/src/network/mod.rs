@@ -29,6 +29,15 @@ pub fn scheme() -> &'static str {
     if Tls::own().is_some() { "https" } else { "http" }
 }
 
+/// The name that a job's tasks carry. It is new for each run, and tells workers the job's id for their logs.
+pub fn seat_name(job_id: &str) -> String {
+    format!("{job_id}/{}", uuid::Uuid::new_v4())
+}
+
+pub fn job_of_seat(name: &str) -> &str {
+    name.split_once('/').map_or(name, |(job_id, _)| job_id)
+}
+
 /// Any address but loopback needs mutual TLS, or has to be asked for.
 pub async fn listen(address: &str, is_insecure: bool) -> Result<TcpListener> {
     let unusable = |error| Error::new(Kind::Request, format!("cannot listen on {address}: {error}"));

@@ -70,6 +70,7 @@ impl Ledger {
     }
 
     fn end(&mut self, (seat, attempt): (String, TaskAttempt), error: Option<String>) {
+        super::logbook::attempt_ended(&seat, &attempt, error.as_deref());
         if self.ended.len() == REMEMBERED_ATTEMPTS {
             self.ended.pop_front();
         }

@@ -14,6 +14,7 @@ mod dispatch;
 mod election;
 mod etcd;
 mod lease;
+pub(crate) mod logbook;
 mod monitor;
 mod queue;
 mod records;

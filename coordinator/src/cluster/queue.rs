@@ -210,6 +210,7 @@ impl Queue {
                     job.push(event::Kind::Warning(warning), false);
                 }
                 (self.site.log)(format!("job {} ended with exit code {} {}", job.id, end.exit_code, end.error));
+                super::logbook::job_ended(&end);
                 job.push(event::Kind::Finished(end), true);
             }
         }

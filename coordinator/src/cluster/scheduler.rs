@@ -129,10 +129,11 @@ impl Drop for Submitted {
 impl Seat {
     pub(super) fn new(
         scheduler: &Arc<Scheduler>,
+        job_id: &str,
         control: &Arc<Control>,
         announce: impl Fn(&str) + Send + Sync + 'static,
     ) -> Self {
-        let name = uuid::Uuid::new_v4().to_string();
+        let name = dredge_common::network::seat_name(job_id);
         scheduler.members().jobs.insert(name.clone(), control.clone());
         Self { name, scheduler: scheduler.clone(), control: control.clone(), announce: Box::new(announce) }
     }

@@ -229,7 +229,7 @@ impl Submission {
         announce: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<()> {
         let (base, warned) = (&site.resources, self.clone());
-        let seat = Seat::new(&site.scheduler, &self.control, announce);
+        let seat = Seat::new(&site.scheduler, &self.id, &self.control, announce);
         self.history().seat = seat.name.clone();
         let stores = Arc::new(base.stores.confined(&site.allowed_paths, Some(self.request.working_dir.as_ref())));
         let resources = Resources {

@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 PATIENCE_SECONDS = 180
 
 
-def wait_until(condition, process):
-    """Polls for a state that `process` must reach before it ends."""
+def wait_until(condition, process=None):
+    """Polls for a state that `process`, if there is one, must reach before it ends."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
-        assert process.poll() is None, f"it ended first, with {process.returncode}: {process.communicate()}"
+        assert not process or process.poll() is None, f"it ended first, with {process.returncode}: {process.communicate()}"
         assert time.monotonic() < deadline, "it hangs"
         time.sleep(0.002)
 

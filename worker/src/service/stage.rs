@@ -64,15 +64,18 @@ impl ExecutionEngine for Stages {
         config: &SessionConfig,
     ) -> Result<Arc<dyn QueryStageExecutor>> {
         let reads_shuffle = plan.exists(|node| Ok(node.is::<ShuffleReaderExec>()))?;
+        let name = format!("{job}/{stage}/{}", partitions.first().unwrap_or(&0));
         let inner = DefaultExecutionEngine::new()
             .create_query_stage_exec(job, stage, task, partitions, plan, folder, config)?;
-        Ok(Arc::new(Stage { inner, reads_shuffle, jobs: self.0.clone() }))
+        Ok(Arc::new(Stage { inner, name, reads_shuffle, jobs: self.0.clone() }))
     }
 }
 
 struct Stage {
     inner: Arc<dyn QueryStageExecutor>,
     reads_shuffle: bool,
+    /// As in the coordinator's timeline.
+    name: String,
     jobs: Arc<Jobs>,
 }
 
@@ -102,6 +105,9 @@ impl QueryStageExecutor for Stage {
             return Err(carry(Error::new(Kind::Missing, RESTART).into()));
         }
         let (resources, limit) = (self.jobs.resources(&context.session_id()), self.jobs.task_timeout());
+        let (seat, started) = (context.session_id(), std::time::Instant::now());
+        let (job_id, stage_task) = (dredge_common::network::job_of_seat(&seat), &self.name);
+        tracing::debug!(job_id, stage_task, "attempt started");
         let stopped = async {
             while resources.control.check().is_ok() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -115,6 +121,11 @@ impl QueryStageExecutor for Stage {
                 Err(Error::new(Kind::Storage, format!("a task ran for over {} s; raise the coordinator's --task-timeout", limit.as_secs())).into())
             }
         };
+        let seconds = started.elapsed().as_secs_f64();
+        match &result {
+            Ok(_) => tracing::info!(job_id, stage_task, seconds, "attempt done"),
+            Err(error) => tracing::warn!(job_id, stage_task, seconds, error = %Error::from(error), "attempt failed"),
+        }
         // The job's result counts the bytes that this task read.
         let _ = self.jobs.heartbeat().await;
         result.map_err(carry)

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: dredge
+description: Coordinators and workers for MERGE, OPTIMIZE and backfills on Delta Lake
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"
