@@ -1,5 +1,6 @@
 //! `--help`, completions, and the manual's lists of commands, flags and settings.
 
+use dredge_common::settings::Settings;
 use std::process::Command;
 
 fn stdout(arguments: &[&str]) -> String {
@@ -59,4 +60,26 @@ fn bash_completes_commands_and_flags() {
     for shell in ["zsh", "fish"] {
         assert!(stdout(&["completions", shell]).contains("zorder-by"));
     }
+}
+
+#[test]
+fn the_manual_lists_every_command_and_flag() {
+    let page = include_str!("../../docs/commands.md");
+    let listed: Vec<&str> = flags(page).chain(["--help", "--version"]).collect();
+    for (words, help) in helps(Vec::new()) {
+        assert!(page.contains(&format!("dredge {words}")), "docs/commands.md lacks `dredge {words}`");
+        let lacking: Vec<&str> = declared_flags(&help).into_iter().filter(|flag| !listed.contains(flag)).collect();
+        assert!(lacking.is_empty(), "docs/commands.md lacks {lacking:?} of `dredge {words}`");
+    }
+}
+
+#[test]
+fn the_manual_lists_every_setting_and_no_other() {
+    let page = include_str!("../../docs/settings.md");
+    let mut listed: Vec<&str> = page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
+    listed.retain(|name| name.contains('.'));
+    let mut known: Vec<&str> = Settings::default().all().map(|(name, _)| name).collect();
+    listed.sort_unstable();
+    known.sort_unstable();
+    assert_eq!(listed, known, "docs/settings.md, and the settings that exist");
 }
