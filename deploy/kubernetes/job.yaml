@@ -28,7 +28,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: dredge
-          image: dredge:0.1.0
+          image: dredge:0.2.0
           args: [optimize, s3://lake/orders, --zorder-by, "customer,day"]
           env:
             - name: DREDGE_JOB_ID

@@ -32,7 +32,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: dredge
-              image: dredge:0.1.0
+              image: dredge:0.2.0
               args: [maintain, s3://lake]
               env:
                 - name: DREDGE_MEMORY_LIMIT
