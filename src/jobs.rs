@@ -5,7 +5,7 @@ use crate::output::Printer;
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMillisecondArray};
 use dredge_common::Result;
 use dredge_coordinator::cluster::Client;
-use dredge_proto::api::{Job, State};
+use dredge_proto::api::Job;
 use std::sync::Arc;
 
 fn table(jobs: &[Job]) -> Result<RecordBatch> {
@@ -18,7 +18,7 @@ fn table(jobs: &[Job]) -> Result<RecordBatch> {
     };
     Ok(RecordBatch::try_from_iter([
         ("job_id", text(&|job| job.id.clone())),
-        ("state", text(&|job| job.state().as_str_name().trim_start_matches("STATE_").to_lowercase())),
+        ("state", text(&|job| job.state().name())),
         (
             "submitted",
             Arc::new(
@@ -32,12 +32,7 @@ fn table(jobs: &[Job]) -> Result<RecordBatch> {
             "percent",
             number(&|job| job.progress.as_ref().and_then(|progress| (100 * progress.done).checked_div(progress.total))),
         ),
-        (
-            "exit_code",
-            number(&|job| {
-                Some(job.exit_code.into()).filter(|_| !matches!(job.state(), State::Queued | State::Running))
-            }),
-        ),
+        ("exit_code", number(&|job| job.final_exit_code().map(u64::from))),
         ("command", text(&|job| job.description.clone())),
         ("error", text(&|job| job.error.clone())),
     ])?)

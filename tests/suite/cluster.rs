@@ -24,7 +24,7 @@ impl Process {
         (Self(child), first)
     }
 
-    fn signal(&self, signal: i32) {
+    pub fn signal(&self, signal: i32) {
         // SAFETY: the process is our own child, and has not been waited for.
         assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
     }
@@ -39,8 +39,8 @@ fn dredge(arguments: &[&str]) -> Command {
 pub struct Cluster {
     pub url: String,
     coordinator: Process,
-    workers: Vec<Process>,
-    spill: tempfile::TempDir,
+    pub workers: Vec<Process>,
+    pub spill: tempfile::TempDir,
 }
 
 impl Cluster {
@@ -53,20 +53,17 @@ impl Cluster {
     }
 
     fn add_worker(&mut self) {
-        let (worker, line) = Process::serve(&[
-            "worker",
-            "--slots",
-            "1",
-            "--coordinator",
-            &self.url,
-            "--spill-dir",
-            self.spill.path().to_str().unwrap(),
-        ]);
+        self.add_worker_with(&["--slots", "1"]);
+    }
+
+    pub fn add_worker_with(&mut self, flags: &[&str]) {
+        let own = ["worker", "--coordinator", &self.url, "--spill-dir", self.spill.path().to_str().unwrap()];
+        let (worker, line) = Process::serve(&[&own, flags].concat());
         assert!(line.starts_with("joined"), "{line}");
         self.workers.push(worker);
     }
 
-    fn spawn(&self, sandbox: &Sandbox, arguments: &[&str]) -> Child {
+    pub fn spawn(&self, sandbox: &Sandbox, arguments: &[&str]) -> Child {
         let mut command = dredge(arguments);
         command.args([
             "--coordinator",
@@ -79,16 +76,16 @@ impl Cluster {
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 
-    fn run(&self, sandbox: &Sandbox, arguments: &[&str]) -> Ended {
+    pub fn run(&self, sandbox: &Sandbox, arguments: &[&str]) -> Ended {
         self.spawn(sandbox, arguments).into()
     }
 }
 
 #[derive(Debug)]
-struct Ended {
-    code: Option<i32>,
-    rows: Vec<serde_json::Value>,
-    errors: String,
+pub struct Ended {
+    pub code: Option<i32>,
+    pub rows: Vec<serde_json::Value>,
+    pub errors: String,
 }
 
 impl From<Child> for Ended {

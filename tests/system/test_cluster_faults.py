@@ -3,7 +3,9 @@
 The three run side by side. The proxy holds one request of each, so every fault strikes in the middle of all three.
 """
 
+import contextlib
 import signal
+import subprocess
 import threading
 
 import pytest
@@ -11,8 +13,8 @@ import pytest
 from harness import servers
 from harness.binary import finish, wait_until
 from harness.cluster import ONE_PARTITION, ROWS, Link, Run, coordinator, leader_and_standby, worker
-from harness.jobs import setup
-from harness.proxy import COMMIT, DATA_FILE, Proxy, refuse
+from harness.jobs import JOBS, PARTITIONS, setup
+from harness.proxy import COMMIT, DATA_FILE, Hold, Proxy, refuse
 from harness.table import LocalTable, S3Table
 
 PIPELINE = """
@@ -99,7 +101,7 @@ def test_a_task_goes_to_another_worker_if_its_own_cannot_reach_storage(direct, s
         url = coordinator(direct, "--task-timeout", "5").address
         # The sound worker is kept busy until the other has met the fault.
         busy = slow.hold("GET", DATA_FILE)
-        rule = broken.on("GET", DATA_FILE, refuse(403, "AccessDenied") if fault == "refuses" else broken.hold("none", ""))
+        rule = broken.on("GET", DATA_FILE, refuse(403, "AccessDenied") if fault == "refuses" else Hold())
         for proxy in [slow, broken]:
             worker(direct.using(AWS_ENDPOINT_URL=proxy.endpoint), url, slots=1)
         run.start(url)
@@ -111,22 +113,48 @@ def test_a_task_goes_to_another_worker_if_its_own_cannot_reach_storage(direct, s
         slow.close()
 
 
-def test_a_small_job_passes_one_that_had_every_slot(proxied, proxy, direct, prepare):
+def test_four_workers_that_die_on_one_task_end_its_job(proxied, proxy, direct):
+    direct.sql("CREATE TABLE t AS SELECT id FROM range(10)")
+    leader = coordinator(direct)
+    rule = proxy.on("GET", DATA_FILE, Hold())
+    client = direct.start("sql", "SELECT id FROM t", "--coordinator", leader.address)
+    for _ in range(4):
+        doomed, before = worker(proxied, leader.address, slots=1), len(rule.hit)
+        wait_until(lambda before=before: len(rule.hit) > before, client)
+        doomed.signal(signal.SIGKILL)
+        doomed.process.wait()
+    assert "4 workers died" in finish(client, 1).stderr
+    worker(direct, leader.address)
+    assert len(direct.sql("SELECT id FROM t", "--coordinator", leader.address).rows) == 10
+
+
+@pytest.mark.parametrize(
+    ("method", "script"),
+    [("PUT", JOBS["zorder"].sql), ("GET", " UNION ALL ".join(["SELECT id FROM one"] * PARTITIONS))],
+    ids=["many plans", "one stage"],
+)
+def test_a_small_job_passes_one_that_had_every_slot(proxied, proxy, direct, prepare, method, script):
     long, small, passes = prepare("zorder"), prepare("merge"), threading.Semaphore(0)
+    long.dredge.sql("CREATE TABLE one AS SELECT id FROM range(10)")
     url = coordinator(direct).address
     worker(proxied, url, slots=4)
-    rule = proxy.on("PUT", long.table.prefix + ".*part-", lambda request: passes.acquire() and request.forward())
+    rule = proxy.on(method, "/zorder/.*part-", lambda request: passes.acquire() and request.forward())
     try:
-        long.start(url)
-        wait_until(lambda: len(rule.hit) >= 4, long.client)
+        client = long.dredge.start("sql", script, "--coordinator", url)
+        wait_until(lambda: len(rule.hit) >= 4, client)
         small.start(url)
-        wait_until(lambda: len(direct.run("jobs", "list", "--coordinator", url).rows) == 2, small.client)
-        passes.release(8)
+        # Whenever the long job has had every slot for a second, one of its tasks goes on.
+        for released in range(PARTITIONS - 4):
+            wait_until(lambda released=released: len(rule.hit) >= 4 + released or small.client.poll() is not None)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                small.client.wait(1)
+                break
+            passes.release()
+        assert small.client.poll() is not None and client.poll() is None
         small.result()
-        assert long.table.versions() == [0, 1]
     finally:
         passes.release(1000)
-    long.result()
+    finish(client)
 
 
 def test_the_only_coordinator_is_killed_and_started_again(proxied, proxy, direct, runs):
@@ -239,6 +267,47 @@ def test_a_leader_that_is_stopped_hands_over_its_whole_queue(proxied, proxy, dir
     assert client.run("jobs", "watch", "ended").row == ended
     assert states() == {"ended": "succeeded", "script": "succeeded", "unwanted": "cancelled", "orphan": "succeeded"}
     assert run.table.versions() == [0, 1, 2, 3]
+
+
+def test_jobs_on_one_table_keep_their_order_under_the_next_leader(proxied, proxy, direct, prepare, etcd, prefix):
+    run = prepare("merge")
+    leader, standby = leader_and_standby(direct, etcd, prefix)
+    worker(proxied, standby.address)
+    client = run.dredge.using(DREDGE_COORDINATOR=standby.address)
+    [finished] = hold_midway([run], proxy, standby.address)
+    waiting = []
+    for number in range(3):
+        waiting.append(client.start("sql", f"DELETE FROM t WHERE id = {number}"))
+        wait_until(lambda: [job["state"] for job in client.run("jobs", "list").rows].count("queued") == len(waiting), waiting[-1])
+    leader.signal(signal.SIGTERM)
+    finish(leader.process)
+    run.hold.release()
+    results = [finish(process).row for process in [run.client, *waiting]]
+    assert [result["version"] for result in results] == [2, 3, 4, 5]
+    assert results[0]["tasks_reused"] >= finished
+
+
+def test_a_job_that_no_leader_survives_is_given_up(dredge, etcd, prefix):
+    def lead():
+        server = coordinator(dredge, "--etcd", etcd, "--etcd-prefix", prefix)
+        server.logs("leading")
+        return server
+
+    # With no worker, the job stays unfinished.
+    leader = lead()
+    client = dredge.start("sql", "CREATE TABLE t AS SELECT 1 AS n", "--job-id", "deadly", "--coordinator", leader.address)
+    leader.logs("job deadly started")
+    client.kill()
+    for _ in range(9):
+        leader.signal(signal.SIGKILL)
+        leader.process.wait()
+        # As the end of its lease would.
+        etcdctl = [servers.tool("etcd/bin/etcdctl"), "--endpoints", etcd, "del", "--prefix", f"{prefix}/coordinators/"]
+        subprocess.run(etcdctl, env={}, check=True, capture_output=True)
+        leader = lead()
+        leader.logs("job deadly taken over")
+    ended = dredge.run("jobs", "watch", "deadly", "--coordinator", leader.address, code=6)
+    assert "8 leaders in a row" in ended.stderr and "--job-id deadly" in ended.stderr
 
 
 def test_a_pipeline_goes_on_under_the_next_leader_and_rebuilds_each_table_once(proxied, proxy, direct, prepare, etcd, prefix, tmp_path):

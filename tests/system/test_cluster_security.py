@@ -1,8 +1,9 @@
-"""Mutual TLS on the coordinator's port, on the shuffle's, and towards etcd."""
+"""Mutual TLS on the coordinator's port, on the shuffle's, and towards etcd; and --allow-path."""
 
 import socket
 import ssl
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from harness.binary import finish
 from harness.certificates import Authority
 from harness.cluster import coordinator, worker
 from harness.proxy import DATA_FILE, Proxy
+from harness.table import LocalTable
 
 
 @pytest.fixture(scope="module")
@@ -104,3 +106,92 @@ def test_files_that_cannot_be_used_are_refused_at_the_start(dredge, member, stra
         (replace(member, key=stranger.key), "the key must be the certificate's"),
     ]:
         assert cause in dredge.using(**certificate.variables).run("coordinator", "--listen", "127.0.0.1:0", code=2).stderr
+
+
+@pytest.fixture
+def outside(dredge, tmp_path):
+    """A folder with a table `t` and a CSV file, which must stay as it is."""
+    dredge.using(tmp_path).sql("CREATE TABLE t TBLPROPERTIES (delta.enableChangeDataFeed = true) AS SELECT 7 AS n")
+    (tmp_path / "landing").mkdir()
+    (tmp_path / "landing/a.csv").write_text("n\n7\n")
+    before = LocalTable(tmp_path).files()
+    yield tmp_path
+    assert LocalTable(tmp_path).files() == before
+
+
+def confined(dredge, *paths):
+    url = coordinator(dredge, *(word for path in paths for word in ["--allow-path", path])).address
+    worker(dredge, url)
+    return dredge.using(DREDGE_COORDINATOR=url)
+
+
+def test_no_command_reaches_outside_the_allowed_paths(dredge, outside):
+    lake, other, landing = Path(dredge.warehouse), outside / "t", outside / "landing"
+    dredge.sql(f"CREATE TABLE t AS SELECT 1 AS n; CREATE TABLE shallow SHALLOW CLONE delta.`{other}`")
+    dredge.sql("CREATE TABLE parts (n INT, p INT) PARTITIONED BY (p)")
+    (lake / "link").symlink_to(other)
+    (lake / "parts/p=1").symlink_to(landing)
+    (lake / "borrowed").mkdir()
+    (lake / "borrowed/_delta_log").symlink_to(other / "_delta_log")
+    (lake / "files").mkdir()
+    (lake / "files/a.csv").symlink_to(landing / "a.csv")
+    pipelines = {
+        "reads": f"tables: {{a: {{sql: 'SELECT * FROM delta.`{other}`'}}}}",
+        "loads": f"tables: {{a: {{from: {{path: {landing}, format: csv}}}}}}",
+        "writes": f"warehouse: {outside}\ntables: {{a: {{sql: SELECT 1 AS n}}}}",
+    }
+    for name, text in pipelines.items():
+        (lake / f"{name}.yaml").write_text(text)
+    statements = [
+        f"SELECT * FROM csv.`{landing}/*.csv`",
+        f"SELECT * FROM csv.`{lake}/files`",
+        f"SELECT * FROM delta.`{lake}/../{outside.name}/t`",
+        f"SELECT * FROM table_changes('delta.`{other}`', 0)",
+        f"SELECT * FROM table_changes_by_path('{other}', 0)",
+        "SELECT * FROM link",
+        "SELECT n FROM shallow",
+        "DESCRIBE HISTORY borrowed",
+        "INSERT INTO parts VALUES (1, 1)",
+        "DROP TABLE link",
+        "CREATE TABLE deep DEEP CLONE shallow",
+        f"CREATE TABLE u LOCATION '{outside}/u' AS SELECT 1 AS n",
+        f"CREATE TABLE u SHALLOW CLONE delta.`{other}`",
+        f"CREATE TABLE delta.`{outside}/u` DEEP CLONE t",
+        f"COPY INTO u FROM '{landing}' FILEFORMAT = CSV",
+        f"COPY INTO u FROM '{lake}/files' FILEFORMAT = CSV",
+        f"CONVERT TO DELTA parquet.`{landing}`",
+        f"RESTORE TABLE delta.`{other}` TO VERSION AS OF 0",
+        f"VACUUM delta.`{other}`",
+        f"GENERATE symlink_format_manifest FOR TABLE delta.`{other}`",
+    ]
+    client = confined(dredge, lake)
+    for command in [
+        *(["sql", statement] for statement in statements),
+        ["sql", "SHOW TABLES", "--warehouse", outside],
+        ["sql", "SELECT * FROM u", "--table", f"u={other}"],
+        ["optimize", other],
+        ["merge", "t", "--source", landing / "a.csv", "--on", "n"],
+        ["maintain", outside],
+        ["verify", "t", other],
+    ]:
+        assert "--allow-path" in client.run(*command, code=2).stderr, command
+    for name in pipelines:
+        caller = client.using(DREDGE_WAREHOUSE=None)
+        assert "--allow-path" in caller.run("backfill", lake / f"{name}.yaml", *["--warehouse", lake] * (name != "writes"), code=2).stderr
+
+
+def test_a_path_may_be_one_table_or_a_prefix_of_a_bucket(direct, prefix):
+    client = confined(direct, f"{direct.warehouse}/t")
+    client.sql("""
+        CREATE TABLE t AS SELECT id FROM range(5000); INSERT INTO t VALUES (-1); DELETE FROM t WHERE id = 0;
+        OPTIMIZE t; RESTORE TABLE t TO VERSION AS OF 1; VACUUM t
+    """)
+    client.run("maintain", f"{direct.warehouse}/t")
+    merge = "MERGE INTO t USING range(5000) s ON t.id = s.id WHEN MATCHED THEN DELETE"
+    # A source that is too large to broadcast is set aside, and a dry run does that on the spill disk.
+    for flags in [["--dry-run"], []]:
+        result = client.sql(merge, "--set", "spark.sql.autoBroadcastJoinThreshold=1", *flags).row
+        assert result["num_deleted_rows"] == 5000
+    assert client.sql("SELECT id FROM t").rows == [{"id": -1}]
+    for table in ["t2", f"delta.`{direct.warehouse}/t/../u`", f"delta.`s3://other/{prefix}/t`"]:
+        assert "--allow-path" in client.sql(f"CREATE TABLE {table} AS SELECT 1 AS n", code=2).stderr

@@ -6,12 +6,15 @@
 
 mod aws;
 mod cloud;
+mod confined;
 mod local;
 mod location;
 mod memory;
+mod stores;
 
-pub use location::{Location, Stores, decode_path, encode_path};
+pub use location::{Location, decode_path, encode_path};
 pub use memory::Memory;
+pub use stores::Stores;
 
 use crate::Result;
 use bytes::Bytes;

@@ -1,7 +1,6 @@
 //! A coordinator's gRPC services: for clients, for workers, and for finding the leader.
 
 use super::queue::Queue;
-use super::scheduler::Worker;
 use super::server::Node;
 use super::submission::Submission;
 use crate::job::identity;
@@ -13,7 +12,7 @@ use dredge_proto::api::{self, Event, event};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tonic::{Request, Response, Status};
 
 pub const PROGRESS_EVERY: Duration = Duration::from_millis(200);
@@ -120,9 +119,7 @@ impl Workers for Node {
             return Err(Status::failed_precondition(message));
         }
         let mut members = self.site.scheduler.members();
-        members
-            .workers
-            .insert(beat.worker, Worker { slots: beat.slots as usize, memory: beat.memory, seen: Instant::now() });
+        members.heard_from(beat.worker, beat.slots as usize, beat.memory);
         let mut stopped = Vec::new();
         for work in beat.work {
             match members.jobs.get(&work.job).filter(|control| control.check().is_ok()) {

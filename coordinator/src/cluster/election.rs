@@ -17,12 +17,14 @@ use super::server::Node;
 use dredge_common::{Error, Result};
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// For jobs to journal their finished tasks, before the next leader takes them anyway.
 const HAND_OVER_WITHIN: Duration = Duration::from_secs(5);
+/// A leader that lasts this long is not killed by its jobs, or leaves time to cancel them.
+const SETTLED_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Election<'a> {
     pub node: &'a Node,
@@ -45,7 +47,7 @@ impl Election<'_> {
             let cause = tokio::select! {
                 cause = lease.keep() => cause.message,
                 cause = self.follow(&lease) => cause.message,
-                () = self.hand_over() => "it is stopping".into(),
+                () = self.hand_over(&lease) => "it is stopping".into(),
             };
             lease.end();
             if let Some(queue) = self.node.lead(None).await {
@@ -89,13 +91,16 @@ impl Election<'_> {
 
     /// Waits for this coordinator's turn, and leads. Returns if its key is gone.
     async fn follow(&self, lease: &Arc<Lease>) -> Error {
-        let mut is_leading = false;
+        let (mut is_leading, mut unsettled_since) = (false, None);
         loop {
             let place = self.look().await.map(|line| line.iter().position(|revision| *revision == lease.revision));
             let stepped = match place {
                 Ok(None) => return lease::lapsed(),
                 _ if is_leading => Ok(()),
-                Ok(Some(0)) => self.take_over(lease).await.inspect(|()| is_leading = true),
+                Ok(Some(0)) => self
+                    .take_over(lease)
+                    .await
+                    .inspect(|()| (is_leading, unsettled_since) = (true, Some(Instant::now()))),
                 Ok(Some(_)) => {
                     let leader = self.node.view().coordinators[0].clone();
                     self.report(format!("standing by; the leader is {leader}"));
@@ -104,26 +109,30 @@ impl Election<'_> {
                 Err(error) => Err(error),
             };
             stepped.unwrap_or_else(|error| self.report(format!("waiting for {error}")));
+            if unsettled_since.take_if(|since| since.elapsed() > SETTLED_AFTER).is_some() {
+                Records { lease: lease.clone() }.settled().await;
+            }
             sleep(LOOK_EVERY).await;
         }
     }
 
     async fn take_over(&self, lease: &Arc<Lease>) -> Result<()> {
         let records = Records { lease: lease.clone() };
-        let jobs = records.load().await?;
+        let (jobs, takeovers) = (records.load().await?, records.take_over().await?);
         let queue = Queue::restored(&self.node.site, records, jobs);
         self.node.lead(Some(queue.clone())).await;
         let unfinished = queue.jobs().iter().filter(|job| !job.is_over()).count();
         self.report(format!("leading, with {unfinished} unfinished jobs"));
-        queue.resume();
+        queue.resume(&takeovers);
         Ok(())
     }
 
-    async fn hand_over(&self) {
+    async fn hand_over(&self, lease: &Arc<Lease>) {
         self.node.stop_asked().await;
         if let Ok(queue) = self.node.queue() {
             queue.stop();
-            let _ = timeout(HAND_OVER_WITHIN, queue.idle()).await;
+            let records = Records { lease: lease.clone() };
+            let _ = timeout(HAND_OVER_WITHIN, futures::future::join(queue.idle(), records.settled())).await;
         }
     }
 }

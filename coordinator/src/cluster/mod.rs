@@ -4,30 +4,35 @@
 //! command line does: same planning, journal and commit. Only the engine differs. It hands every
 //! physical plan to Ballista, which cuts it into stages, schedules them, shuffles and retries.
 //!
-//! A request passes from `client` through `api` to the `queue`, runs as a `submission`, and is followed
-//! by a `watch`. With etcd, the `election` gives the queue to one coordinator, which keeps its `records`
-//! there.
+//! A request passes from `client` through `api` to the `queue`, becomes a `submission`, and is followed
+//! by a `watch`. Its `execution` takes a `seat`, whose plans get slots by `fairness`. With etcd, the
+//! `election` gives the queue to one coordinator, which keeps its `records` there.
 
 mod api;
 mod client;
 mod dispatch;
 mod election;
 mod etcd;
+mod execution;
+mod fairness;
 mod lease;
+mod ledger;
 pub(crate) mod logbook;
+mod members;
 mod monitor;
 mod queue;
 mod records;
 mod scheduler;
+mod seat;
 mod server;
 mod submission;
 mod watch;
 
 pub use client::Client;
-pub use dispatch::TaskAttempt;
 pub use etcd::EtcdOptions;
+pub use ledger::TaskAttempt;
 pub use monitor::{JobDetail, Monitor, Status, WorkerStatus};
-pub use scheduler::Seat;
+pub use seat::Seat;
 pub use server::{Coordinator, CoordinatorOptions};
 
 use crate::sql::Engine;

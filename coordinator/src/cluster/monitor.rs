@@ -1,9 +1,9 @@
 //! A read-only view of a coordinator, for probes, metrics and the dashboard.
 
-use super::dispatch::{Ledger, TaskAttempt};
+use super::ledger::TaskAttempt;
 use super::server::Node;
 use dredge_proto::api::{self, Event, SubmitRequest};
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Monitor(pub(super) Arc<Node>);
@@ -45,19 +45,13 @@ pub struct JobDetail {
 }
 
 impl Monitor {
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        let (members, mut ledger) = (self.0.site.scheduler.members(), self.0.ledger());
-        ledger.sweep(|worker| members.workers.contains_key(worker));
-        ledger
-    }
-
     fn workers(&self) -> Vec<WorkerStatus> {
-        let (members, ledger) = (self.0.site.scheduler.members(), self.0.ledger());
+        let members = self.0.site.scheduler.members();
         let all = members.workers.iter().map(|(id, worker)| WorkerStatus {
             id: id.clone(),
-            address: ledger.addresses.get(id).cloned().unwrap_or_default(),
+            address: worker.address.clone(),
             slots: worker.slots,
-            running: ledger.running_on(id),
+            running: members.ledger.running_on(id),
             memory: worker.memory,
         });
         let mut workers: Vec<_> = all.collect();
@@ -85,7 +79,7 @@ impl Monitor {
     pub fn job(&self, id: &str) -> Option<JobDetail> {
         let job = self.0.queue().ok()?.find(id).ok()?;
         let (events, seat) = job.trace();
-        let attempts = self.ledger().attempts(&seat);
+        let attempts = self.0.site.scheduler.members().ledger.attempts(&seat);
         Some(JobDetail { job: job.status(), request: job.request.clone(), events, attempts })
     }
 }

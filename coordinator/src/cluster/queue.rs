@@ -1,5 +1,6 @@
 //! The jobs of one leader: admitting them, running each on a thread, and recording how they end.
 
+use super::execution::Inheritance;
 use super::records::{LARGEST_RECORD, Records};
 use super::scheduler::Scheduler;
 use super::submission::Submission;
@@ -66,10 +67,14 @@ impl Queue {
         Self::new(site, Some(records), readable.collect())
     }
 
-    /// Starts the jobs that an earlier leader left unfinished.
-    pub fn resume(self: &Arc<Self>) {
+    /// Starts the jobs that an earlier leader left unfinished. `takeovers` are [`Records::take_over`]'s.
+    pub fn resume(self: &Arc<Self>, takeovers: &[String]) {
         let inherited: Vec<_> = self.jobs().iter().filter(|job| job.is_inherited && !job.is_over()).cloned().collect();
-        inherited.iter().for_each(|job| self.start(job));
+        let mut elder = None;
+        for job in &inherited {
+            let takeovers = takeovers.iter().filter(|place| **place > job.place).count();
+            self.start(job, Inheritance { elder: elder.replace(job.clone()), takeovers });
+        }
     }
 
     pub fn jobs(&self) -> MutexGuard<'_, Vec<Arc<Submission>>> {
@@ -148,7 +153,7 @@ impl Queue {
         if self.is_stopping.load(SeqCst) {
             job.control.interrupt(SIGTERM);
         }
-        self.start(&job);
+        self.start(&job, Inheritance::default());
         Ok(job)
     }
 
@@ -161,21 +166,21 @@ impl Queue {
         Ok(job)
     }
 
-    fn start(self: &Arc<Self>, job: &Arc<Submission>) {
+    fn start(self: &Arc<Self>, job: &Arc<Submission>, inheritance: Inheritance) {
         let (queue, started) = (self.clone(), job.clone());
         self.threads.fetch_add(1, SeqCst);
         let thread = std::thread::Builder::new().stack_size(crate::STACK_BYTES);
-        if let Err(error) = thread.spawn(move || queue.run(&started)) {
+        if let Err(error) = thread.spawn(move || queue.run(&started, inheritance)) {
             let (queue, job) = (self.clone(), job.clone());
             self.site.runtime.spawn(async move { queue.conclude(&job, Err(error.into())).await });
         }
     }
 
-    fn run(self: &Arc<Self>, job: &Arc<Submission>) {
+    fn run(self: &Arc<Self>, job: &Arc<Submission>, inheritance: Inheritance) {
         let _span = tracing::info_span!("job", job_id = %job.id).entered();
         (self.site.log)(format!("job {} {}", job.id, if job.is_inherited { "taken over" } else { "started" }));
         let (queue, announced) = (self.clone(), job.clone());
-        let result = job.run(&self.site, self.records.is_some(), move |id| queue.announce(&announced, id));
+        let result = job.run(&self.site, self.records.is_some(), inheritance, move |id| queue.announce(&announced, id));
         self.site.runtime.block_on(self.conclude(job, result));
     }
 

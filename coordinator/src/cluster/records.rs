@@ -6,6 +6,8 @@
 //! - `ended`, which replaces them all, before any watcher hears of the end.
 //!
 //! Each step has a key of its own, so a write that arrives late cannot undo a later step.
+//!
+//! Below `<prefix>/takeovers/`, each new leader leaves a key until it has survived the jobs it inherited.
 
 use super::etcd::below;
 use super::lease::Lease;
@@ -58,6 +60,26 @@ impl Records {
             }
         }
         Ok(jobs)
+    }
+
+    fn takeovers(&self) -> String {
+        format!("{}/takeovers", self.lease.etcd.prefix)
+    }
+
+    /// Notes that this leader begins, and returns a place for each of those before it that never settled.
+    pub async fn take_over(&self) -> Result<Vec<String>> {
+        let (folder, own) = (self.takeovers(), self.place(0));
+        let keys = self.lease.etcd.list(&folder, LOAD_WITHIN).await?;
+        let value = JobRecord { format: FORMAT, ..JobRecord::default() }.encode_to_vec();
+        let note = Change::Store(Store { key: format!("{folder}/{own}").into(), value, lease: 0 });
+        // A full etcd must not keep the jobs from running, and a lost lease is noticed elsewhere.
+        let _ = self.lease.apply(vec![note]).await;
+        let places = keys.iter().map(|entry| String::from_utf8_lossy(&entry.key[folder.len() + 1..]).into_owned());
+        Ok(places.filter(|place| *place != own).collect())
+    }
+
+    pub async fn settled(&self) {
+        let _ = self.lease.apply(vec![Change::Delete(below(&self.takeovers()))]).await;
     }
 
     /// Also removes the jobs in the `forgotten` places.

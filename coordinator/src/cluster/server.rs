@@ -1,7 +1,7 @@
 //! `dredge coordinator`: the job API, health checks, heartbeats and Ballista's scheduler, on one port.
 
 use super::api::PROGRESS_EVERY;
-use super::dispatch::{Dispatch, Ledger};
+use super::dispatch::Dispatch;
 use super::election::Election;
 use super::etcd::{Etcd, EtcdOptions};
 use super::monitor::Monitor;
@@ -53,17 +53,11 @@ pub struct Node {
     pub task_timeout: Duration,
     health: HealthReporter,
     view: Mutex<View>,
-    ledger: Mutex<Ledger>,
 }
 
 impl Node {
     pub fn view(&self) -> MutexGuard<'_, View> {
         self.view.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Whoever also needs the scheduler's members locks those first.
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Fails from the moment that the lease runs out, whether or not the election has noticed.
@@ -118,7 +112,7 @@ impl Coordinator {
                 .map(|(host, port)| format!("{host}:{port}"))?,
             false => address.to_string(),
         };
-        let scheduler = Arc::new(runtime.block_on(Scheduler::start(resources.clone()))?);
+        let scheduler = runtime.block_on(Scheduler::start(resources.clone()))?;
         let node = Node {
             site: Arc::new(Site { scheduler, resources, runtime, allowed_paths, log }),
             url: format!("{}://{reached_at}", network::scheme()),
@@ -126,7 +120,6 @@ impl Coordinator {
             task_timeout: options.task_timeout,
             health: HealthReporter::new(),
             view: Mutex::default(),
-            ledger: Mutex::default(),
         };
         election.block_on(node.lead(etcd.is_none().then(|| Queue::in_memory(&node.site))));
         log(format!("listening on {}://{address}", network::scheme()));

@@ -1,19 +1,16 @@
-//! One submitted command: its state, the events that watchers read, and the session that runs it.
+//! One submitted command: its state, and the events that watchers read.
 
-use super::queue::Site;
 use super::records::LARGEST_RECORD;
-use super::scheduler::Seat;
-use crate::job::lineage::{self, Lineage};
-use crate::job::{identity, now};
-use crate::{Outcome, Session};
+use crate::Outcome;
+use crate::job::{lineage, now};
 use arrow::array::RecordBatch;
+use dredge_common::Result;
 use dredge_common::control::Control;
-use dredge_common::{Error, Kind, Result};
 use dredge_proto::api::submit_request::Command;
 use dredge_proto::api::{self, Event, JobRecord, State, SubmitRequest, event};
-use dredge_worker::{Resources, rows};
+use dredge_worker::rows;
 use prost::Message;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -65,7 +62,7 @@ pub struct Submission {
     pub control: Arc<Control>,
     /// Changes with every event.
     pub changed: tokio::sync::watch::Sender<()>,
-    submitted_at: i64,
+    pub submitted_at: i64,
     history: Mutex<History>,
 }
 
@@ -95,6 +92,15 @@ impl Submission {
 
     pub fn is_named(&self, id: &str) -> bool {
         self.id == id || self.history().ids.iter().any(|known| known == id)
+    }
+
+    /// Those of its writing statements.
+    pub fn ids(&self) -> Vec<String> {
+        self.history().ids.clone()
+    }
+
+    pub fn set_seat(&self, name: &str) {
+        name.clone_into(&mut self.history().seat);
     }
 
     pub fn is_over(&self) -> bool {
@@ -191,7 +197,7 @@ impl Submission {
         self.changed.send_replace(());
     }
 
-    fn pass_on(&self, outcome: Outcome, is_last: bool) -> Result<()> {
+    pub fn pass_on(&self, outcome: Outcome, is_last: bool) -> Result<()> {
         match outcome {
             Outcome::Nothing => {}
             Outcome::Job(result) => self.push(event::Kind::Result(serde_json::to_string(&result)?), is_last),
@@ -212,81 +218,5 @@ impl Submission {
             }
         }
         Ok(())
-    }
-
-    /// The job id with which a script goes on from the last statement that it started. Those before it
-    /// must not run again even if they changed nothing, and so left no commit.
-    fn resuming_id(&self) -> Option<String> {
-        let statement = |id: &String| Some((identity::read_generated_id(id)?.0, id.clone()));
-        let latest = self.history().ids.iter().filter_map(statement).max().map(|(_, id)| id);
-        self.request.job_id.clone().or(latest.filter(|_| matches!(self.request.command, Some(Command::Sql(_)))))
-    }
-
-    fn execute(
-        self: &Arc<Self>,
-        site: &Site,
-        is_durable: bool,
-        announce: impl Fn(&str) + Send + Sync + 'static,
-    ) -> Result<()> {
-        let (base, warned) = (&site.resources, self.clone());
-        let seat = Seat::new(&site.scheduler, &self.id, &self.control, announce);
-        self.history().seat = seat.name.clone();
-        let stores = Arc::new(base.stores.confined(&site.allowed_paths, Some(self.request.working_dir.as_ref())));
-        let resources = Resources {
-            stores,
-            control: self.control.clone(),
-            memory: seat.task_memory()?.min(base.memory),
-            threads: seat.slots(),
-            ..Resources::clone(base)
-        };
-        self.control.begin("", 0);
-        let request = SubmitRequest { job_id: self.resuming_id(), ..self.request.clone() };
-        let mut session =
-            Session::for_request(&request, resources, move |text| warned.push(event::Kind::Warning(text), false))?;
-        let name = format!("{} {}", self.id, self.submitted_at);
-        session.options.lineage = is_durable.then(|| Lineage::new(name, self.history().ids.clone()));
-        session.seat = Some(Arc::new(seat));
-        session.run_command(&request, |outcome, is_last| self.pass_on(outcome, is_last))
-    }
-
-    /// Runs the command to its end, on this thread. `announce` is told the id of each writing statement.
-    pub fn run(
-        self: &Arc<Self>,
-        site: &Site,
-        is_durable: bool,
-        announce: impl Fn(&str) + Clone + Send + Sync + 'static,
-    ) -> Result<()> {
-        if self.request.command.is_none() {
-            dredge_common::fail!(Unsupported, "the job has a command that this release of dredge does not know");
-        } else if self.is_inherited && self.is_cancelled.load(SeqCst) {
-            let cause = Error::new(Kind::Interrupted(15), "it was cancelled as the leader changed");
-            let rerun_id = self.resuming_id();
-            let may_have_written = rerun_id.is_some() || !self.history().ids.is_empty();
-            return Err(if may_have_written { super::client::unknown(&cause, rerun_id.as_deref()) } else { cause });
-        }
-        let attempt = || {
-            let run = std::panic::AssertUnwindSafe(|| self.execute(site, is_durable, announce.clone()));
-            std::panic::catch_unwind(run).unwrap_or_else(|_| Err(Error::internal("the job crashed")))
-        };
-        let result = attempt();
-        // A deposed leader that wakes may claim a journal once more, before it sees that its lease is over.
-        let is_contested = self.is_inherited && result.as_ref().is_err_and(|error| error.kind == Kind::Conflict);
-        if is_contested {
-            self.push(event::Kind::Restarted(true), false);
-            return attempt();
-        }
-        result
-    }
-
-    pub fn ending(&self, result: Result<()>) -> api::Job {
-        let (state, exit_code, error) = match result {
-            Ok(()) => (State::Succeeded, 0, String::new()),
-            Err(error) => (
-                if matches!(error.kind, Kind::Interrupted(_)) { State::Cancelled } else { State::Failed },
-                error.kind.exit_code().into(),
-                error.message,
-            ),
-        };
-        api::Job { state: state.into(), exit_code, error, progress: None, ..self.status() }
     }
 }

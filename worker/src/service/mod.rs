@@ -148,7 +148,7 @@ impl Worker<'_> {
             Arc::new(self.state.into()),
             Arc::new(ballista_executor::metrics::LoggingMetricsCollector::default()),
             self.slots,
-            Arc::new(stage::Stages(jobs.clone())),
+            Arc::new(stage::Stages::new(jobs)),
         )
     }
 

@@ -1,6 +1,7 @@
 //! What Ballista's tasks lack: a time limit, a way to stop, and errors that keep their kind.
 
 use super::jobs::Jobs;
+use super::shuffle::Pool;
 use crate::node::RESTART;
 use ballista_core::JobId;
 use ballista_core::error::BallistaError;
@@ -50,7 +51,16 @@ pub fn carried_error(message: &str) -> Error {
         .unwrap_or_else(|_| Error::new(Kind::Storage, format!("the cluster failed: {message}")))
 }
 
-pub struct Stages(pub Arc<Jobs>);
+pub struct Stages {
+    jobs: Arc<Jobs>,
+    ballista: DefaultExecutionEngine,
+}
+
+impl Stages {
+    pub fn new(jobs: &Arc<Jobs>) -> Self {
+        Self { jobs: jobs.clone(), ballista: DefaultExecutionEngine::with_client_pool(Arc::new(Pool::default())) }
+    }
+}
 
 impl ExecutionEngine for Stages {
     fn create_query_stage_exec(
@@ -64,10 +74,10 @@ impl ExecutionEngine for Stages {
         config: &SessionConfig,
     ) -> Result<Arc<dyn QueryStageExecutor>> {
         let reads_shuffle = plan.exists(|node| Ok(node.is::<ShuffleReaderExec>()))?;
-        let name = format!("{job}/{stage}/{}", partitions.first().unwrap_or(&0));
-        let inner = DefaultExecutionEngine::new()
-            .create_query_stage_exec(job, stage, task, partitions, plan, folder, config)?;
-        Ok(Arc::new(Stage { inner, name, reads_shuffle, jobs: self.0.clone() }))
+        // A task that repartitions writes every partition. Until one fails, tasks are numbered as their inputs.
+        let name = format!("{job}/{stage}/{}", if let [only] = partitions[..] { only } else { task });
+        let inner = self.ballista.create_query_stage_exec(job, stage, task, partitions, plan, folder, config)?;
+        Ok(Arc::new(Stage { inner, name, reads_shuffle, jobs: self.jobs.clone() }))
     }
 }
 
