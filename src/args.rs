@@ -3,9 +3,10 @@
 use crate::cluster::{CoordinatorArgs, TlsArgs, WorkerArgs};
 use crate::logs::{LogFormat, LogLevel};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use dredge_common::units::parse_size;
-use dredge_common::{Result, fail};
-use std::path::PathBuf;
+use dredge_common::units::{parse_size, parse_time};
+use dredge_common::{Error, Kind, Result, fail};
+use dredge_worker::read::as_utf8;
+use std::path::{Path, PathBuf};
 
 /// MERGE, OPTIMIZE and backfills for Delta Lake, without a Spark cluster.
 #[derive(Parser)]
@@ -200,17 +201,13 @@ pub enum Budget {
 }
 
 fn budget(text: &str) -> Result<Budget> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let seconds = match unit.to_lowercase().as_str() {
-        "s" | "sec" | "second" | "seconds" => 1.0,
-        "min" | "minute" | "minutes" => 60.0,
-        "h" | "hour" | "hours" => 3600.0,
-        "m" => fail!(Request, "write {number}min for minutes, or {number}MiB for a size"),
-        _ => return parse_size(text).map(Budget::Bytes),
-    };
-    match number.trim().parse::<f64>() {
-        Ok(count) if count >= 0.0 => Ok(Budget::Seconds(count * seconds)),
-        _ => fail!(Request, "'{text}' is not a time; write one like 90s, 30min or 2h"),
+    match (parse_size(text), parse_time(text)) {
+        (Ok(_), Ok(_)) if let Some(number) = text.strip_suffix(['m', 'M']) => {
+            fail!(Request, "write {number}min for minutes, or {number}MiB for a size")
+        }
+        (Ok(bytes), _) => Ok(Budget::Bytes(bytes)),
+        (_, Ok(time)) => Ok(Budget::Seconds(time.as_secs_f64())),
+        _ => fail!(Request, "write a size like 50GiB, or a time like 90s, 30min or 2h"),
     }
 }
 
@@ -220,6 +217,12 @@ fn statements(text: &str) -> Result<String> {
         fail!(Request, "there is no such flag");
     }
     Ok(text.into())
+}
+
+/// The text of a file that an argument names, in any Unicode encoding.
+pub fn read_text(file: &Path) -> Result<String> {
+    let text = std::fs::File::open(file).and_then(as_utf8).and_then(std::io::read_to_string);
+    text.map_err(|error| Error::new(Kind::Request, format!("cannot read {}: {error}", file.display())))
 }
 
 /// Reads `NAME=VALUE` arguments. One argument, as in a variable, may hold several, split by commas.

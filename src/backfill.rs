@@ -1,11 +1,11 @@
 //! The arguments of `dredge backfill`.
 
-use crate::args::{Command, Common, Format};
+use crate::args::{Command, Common, Format, read_text};
 use clap::Args;
 use dredge_common::control::Control;
+use dredge_common::units::parse_time;
 use dredge_common::{Error, Kind, Result, fail};
 use dredge_proto::api;
-use dredge_worker::read::as_utf8;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -32,24 +32,19 @@ pub struct Arguments {
 }
 
 fn milliseconds(text: &str) -> Result<u64> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit =
-        [("ms", 1.0), ("", 1e3), ("s", 1e3), ("m", 6e4), ("h", 3.6e6)].into_iter().find(|(name, _)| *name == unit);
-    match number.trim().parse::<f64>().ok().zip(unit).map(|(number, (_, unit))| number * unit) {
-        Some(total) if total >= 1.0 => Ok(total as u64),
-        _ => fail!(Request, "write a time like 500ms, 5s or 2m"),
+    match parse_time(text)?.as_millis() {
+        0 => fail!(Request, "the shortest interval is 1ms"),
+        total => Ok(total.try_into().unwrap_or(u64::MAX)),
     }
 }
 
 impl Arguments {
     /// The file is read here, so a coordinator need not see it.
     pub fn request(self, common: &Common) -> Result<api::Backfill> {
-        let name = self.file.display().to_string();
-        let text = std::fs::File::open(&self.file).and_then(as_utf8).and_then(std::io::read_to_string);
         Ok(api::Backfill {
-            pipeline: text.map_err(|error| Error::new(Kind::Request, format!("cannot read {name}: {error}")))?,
+            pipeline: read_text(&self.file)?,
             folder: self.file.parent().map(|folder| folder.display().to_string()).unwrap_or_default(),
-            name,
+            name: self.file.display().to_string(),
             select: self.select,
             predicate: self.predicate,
             full_refresh: self.full_refresh,

@@ -6,13 +6,12 @@ use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, LineDelimited, NullableEncoder, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use dredge_common::Result;
+use dredge_coordinator::Batches;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::file::properties::WriterProperties;
 use std::io::Write;
 use std::sync::Arc;
-
-pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>>>;
 
 /// Encodes what JSON has no form for as Spark does: NaN and infinities, and map keys, as strings.
 #[derive(Debug)]

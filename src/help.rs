@@ -2,7 +2,6 @@
 
 use crate::args::Cli;
 use clap::{Command, CommandFactory, FromArgMatches};
-use std::io::Write;
 
 /// By the command's words after `dredge`.
 const EXAMPLES: &[(&str, &[&str])] = &[
@@ -93,8 +92,5 @@ pub fn print_completions(shell: clap_complete::Shell) -> dredge_common::Result<(
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "dredge", &mut script);
-    match std::io::stdout().write_all(&script) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    crate::output::write(&script)
 }

@@ -43,16 +43,15 @@ pub fn start(format: LogFormat, level: Option<LogLevel>, is_server: bool) {
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Lines { format, level }));
 }
 
-/// A line for the user. It may open with `warning: ` or `error: `.
 pub fn note(text: &str) {
-    match text.split_once(": ") {
-        Some(("warning", message)) => tracing::warn!(target: NOTE, "{message}"),
-        Some(("error", message)) => tracing::error!(target: NOTE, "{message}"),
-        _ => tracing::info!(target: NOTE, "{text}"),
-    }
+    tracing::info!(target: NOTE, "{text}");
 }
 
-/// The last line of a command that failed.
+pub fn warning(text: &str) {
+    tracing::warn!(target: NOTE, "{text}");
+}
+
+/// The last line of a command, or of an entry at the prompt, that failed.
 pub fn failure(error: &dredge_common::Error, job_id: Option<&str>) {
     tracing::error!(target: NOTE, job_id, exit_code = error.kind.exit_code(), "{error}");
 }

@@ -22,7 +22,6 @@ use dredge_proto::api::submit_request::Command as Job;
 use dredge_proto::api::{self, SubmitRequest};
 use dredge_worker::read::as_utf8;
 use output::Printer;
-use progress::Display;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
@@ -66,11 +65,15 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
     let request = request(&command, &common)?;
     // Only now, since reading standard input must stay interruptible.
     machine::catch_signals(&resources.control);
-    let log = |text: String| progress::note(&text);
-    let display = Display::start(&resources.control, common.log_format == logs::LogFormat::Text);
-    let warnings = display.clone();
-    let warn = move |text| warnings.note(&format!("warning: {text}"));
-    let mut printer = Printer::new(&common, &resources.stores, display.clone())?;
+    if common.log_format == logs::LogFormat::Text {
+        progress::follow(resources.control.clone());
+    }
+    let log = |text: String| logs::note(&text);
+    let warn = |text: String| logs::warning(&text);
+    let mut printer = Printer::new(&common, &resources.stores)?;
+    if matches!(command, Command::Backfill(_) | Command::Maintain { .. }) {
+        printer.gather_jobs();
+    }
     let ending = backfill::ending(&command, &resources.control);
     let result = match (command, coordinator) {
         (Command::Coordinator(args), _) => cluster::coordinate(args, &common.tls, resources, log),
@@ -83,12 +86,12 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
         }
         (Command::Demo { .. }, Some(_)) => fail!(Request, "the demo runs in this process; leave out --coordinator"),
         (Command::Demo { dir }, None) => {
-            demo::run(&mut Session::for_request(&request, resources, warn)?, &dir, &mut printer, &display)
+            demo::run(&mut Session::for_request(&request, resources, warn)?, &dir, &mut printer)
         }
         (Command::Completions { shell }, _) => help::print_completions(shell),
         (command, Some(url)) if is_prompt(&command) => {
             let client = Client::new(url, &resources.control, warn)?;
-            prompt::run(&common, &resources.control, &display, |entry| {
+            prompt::run(&common, &resources.control, |entry| {
                 let request = SubmitRequest { command: Some(Job::Sql(entry.into())), ..request.clone() };
                 client.run(request, |outcome, is_last| printer.print(outcome, is_last))
             })
@@ -96,7 +99,7 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
         (command, None) if is_prompt(&command) => {
             let control = resources.control.clone();
             let mut session = Session::for_request(&request, resources, warn)?;
-            prompt::run(&common, &control, &display, |entry| {
+            prompt::run(&common, &control, |entry| {
                 session.run(entry, |outcome, is_last| printer.print(outcome, is_last))
             })
         }
@@ -106,8 +109,8 @@ fn run(Cli { command, common }: Cli) -> Result<()> {
         (_, None) => Session::for_request(&request, resources, warn)?
             .run_command(&request, |outcome, is_last| printer.print(outcome, is_last)),
     };
-    display.clear();
-    ending(result)
+    progress::clear();
+    printer.finish(ending(result))
 }
 
 fn is_prompt(command: &Command) -> bool {
@@ -155,15 +158,11 @@ fn request(command: &Command, common: &Common) -> Result<SubmitRequest> {
 }
 
 fn script(text: Option<String>, file: Option<std::path::PathBuf>) -> Result<String> {
-    let unreadable = |name: &str, error| Error::new(Kind::Request, format!("cannot read {name}: {error}"));
     match (text, file.filter(|file| file.as_os_str() != "-")) {
         (Some(text), _) => Ok(text),
-        (_, Some(file)) => {
-            let text = std::fs::File::open(&file).and_then(as_utf8).and_then(std::io::read_to_string);
-            text.map_err(|error| unreadable(&file.display().to_string(), error))
-        }
+        (_, Some(file)) => args::read_text(&file),
         _ => as_utf8(std::io::stdin())
             .and_then(std::io::read_to_string)
-            .map_err(|error| unreadable("standard input", error)),
+            .map_err(|error| Error::new(Kind::Request, format!("cannot read standard input: {error}"))),
     }
 }

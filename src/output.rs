@@ -1,16 +1,16 @@
 //! Where results go: standard output, or the file named by `--output`.
 
 use crate::args::{Common, Format};
-use crate::encode::{self, Batches};
-use crate::progress::Display;
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::SchemaRef;
+use crate::{encode, logs, progress};
+use arrow::array::{Array, ArrayRef, RecordBatch, StringArray, new_null_array};
+use arrow::compute::concat;
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use arrow::util::display::FormatOptions;
 use dredge_common::storage::{Location, Stores};
 use dredge_common::units::show_size;
 use dredge_common::{Error, Kind, Result, fail};
-use dredge_coordinator::Outcome;
 use dredge_coordinator::job::JobResult;
+use dredge_coordinator::{Batches, Outcome};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
@@ -79,12 +79,19 @@ impl Write for Pipe {
     }
 }
 
+/// To standard output. A reader that has gone is no failure.
+pub fn write(text: &[u8]) -> Result<()> {
+    let mut out = Pipe { is_broken: false };
+    out.write_all(text).or_else(|error| if out.is_broken { Ok(()) } else { Err(error.into()) })
+}
+
 pub struct Printer {
     format: Format,
     file: Option<OutputFile>,
-    display: Display,
-    /// Jobs that follow one another share a CSV header.
-    follows_job: bool,
+    /// The columns of the job that was printed last. The next shares its CSV header, if it has the same.
+    job_columns: Vec<String>,
+    /// The rows so far, of a command whose jobs all go to the file.
+    gathered: Option<Vec<RecordBatch>>,
 }
 
 /// The parts of a result that a person wants to see.
@@ -122,10 +129,53 @@ fn summary(result: &JobResult) -> Result<RecordBatch> {
     )?)
 }
 
+fn names(schema: &SchemaRef) -> Vec<String> {
+    schema.fields().iter().map(|field| field.name().clone()).collect()
+}
+
+/// Rows of jobs as one batch, with every column that any of them has.
+fn stacked(rows: &[RecordBatch]) -> Result<RecordBatch> {
+    let none = JobResult::default().to_batch()?.slice(0, 0);
+    let all: Vec<&RecordBatch> = std::iter::once(&none).chain(rows).collect();
+    let schema = Schema::try_merge(all.iter().map(|batch| Schema::clone(&batch.schema())))?;
+    let column = |field: &FieldRef| {
+        let absent = |batch: &RecordBatch| new_null_array(field.data_type(), batch.num_rows());
+        let parts: Vec<ArrayRef> = all
+            .iter()
+            .map(|batch| batch.column_by_name(field.name()).map_or_else(|| absent(batch), Arc::clone))
+            .collect();
+        Ok((field.name().clone(), concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?))
+    };
+    Ok(RecordBatch::try_from_iter(schema.fields().iter().map(column).collect::<Result<Vec<_>>>()?)?)
+}
+
+/// The job has committed, and a failing exit code would say that it has not.
+fn warn_if_lost(written: Result<()>) {
+    if let Err(error) = written {
+        logs::warning(&format!("the job is done, but its result cannot be written: {error}"));
+    }
+}
+
 impl Printer {
-    pub fn new(common: &Common, stores: &Stores, display: Display) -> Result<Self> {
+    pub fn new(common: &Common, stores: &Stores) -> Result<Self> {
         let file = common.output.as_ref().map(|address| OutputFile::prepare(address, stores)).transpose()?;
-        Ok(Self { format: common.format, file, display, follows_job: false })
+        Ok(Self { format: common.format, file, job_columns: Vec::new(), gathered: None })
+    }
+
+    /// Makes `--output` take the row of every job, and not just of the last, once [`Self::finish`] is called.
+    pub fn gather_jobs(&mut self) {
+        self.gathered = self.file.is_some().then(Vec::new);
+    }
+
+    /// A command that failed before any job was done leaves no file.
+    pub fn finish(mut self, ending: Result<()>) -> Result<()> {
+        if let Some(rows) = self.gathered.take().filter(|rows| ending.is_ok() || !rows.is_empty())
+            && let Some(file) = self.file.take()
+        {
+            let written = stacked(&rows).and_then(|all| file.write(&all.schema(), Box::new(std::iter::once(Ok(all)))));
+            warn_if_lost(written);
+        }
+        ending
     }
 
     pub fn is_for_people(&self) -> bool {
@@ -133,24 +183,23 @@ impl Printer {
     }
 
     pub fn print(&mut self, outcome: Outcome, is_last: bool) -> Result<()> {
-        self.display.clear();
+        progress::clear();
         match outcome {
             Outcome::Nothing => Ok(()),
             Outcome::Rows(schema, batches) => {
-                self.follows_job = false;
+                self.job_columns.clear();
                 self.rows(&schema, batches, is_last)
             }
+            Outcome::Job(result) if let Some(rows) = &mut self.gathered => result.to_batch().map(|row| rows.push(row)),
             Outcome::Job(result) => {
                 let batch = if self.is_for_people() && !(is_last && self.file.is_some()) {
                     summary(&result)?
                 } else {
                     result.to_batch()?
                 };
-                // The job has committed, and a failing exit code would say that it has not.
-                if let Err(error) = self.rows(&batch.schema(), Box::new(std::iter::once(Ok(batch))), is_last) {
-                    self.display.note(&format!("warning: the job is done, but its result cannot be written: {error}"));
-                }
-                self.follows_job = true;
+                let schema = batch.schema();
+                warn_if_lost(self.rows(&schema, Box::new(std::iter::once(Ok(batch))), is_last));
+                self.job_columns = names(&schema);
                 Ok(())
             }
         }
@@ -163,7 +212,7 @@ impl Printer {
         let mut out = Pipe { is_broken: false };
         let printed = match self.format {
             Format::Json => encode::json(batches, &mut out),
-            Format::Csv => encode::csv(schema, batches, !self.follows_job, &mut out),
+            Format::Csv => encode::csv(schema, batches, self.job_columns != names(schema), &mut out),
             Format::Table => {
                 let batches =
                     batches.chain([Ok(RecordBatch::new_empty(schema.clone()))]).collect::<Result<Vec<_>>>()?;

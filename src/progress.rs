@@ -6,8 +6,6 @@ use std::io::{IsTerminal, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use crate::logs::note;
-
 const MEASURED: &str = "{msg} [{wide_bar}] {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
 
 /// The current phase's. It is finished once it has been cleared, and stays away until the next phase.
@@ -50,28 +48,19 @@ fn draw(control: &Control) {
     }
 }
 
-#[derive(Clone)]
-pub struct Display(());
-
-impl Display {
-    pub fn start(control: &Arc<Control>, wants_bar: bool) -> Self {
-        if wants_bar && std::io::stderr().is_terminal() {
-            let control = control.clone();
-            std::thread::spawn(move || {
-                loop {
-                    draw(&control);
-                    std::thread::sleep(Duration::from_millis(50));
-                }
-            });
-        }
-        Self(())
+/// Keeps the bar in step with `control`, until the process ends.
+pub fn follow(control: Arc<Control>) {
+    if std::io::stderr().is_terminal() {
+        std::thread::spawn(move || {
+            loop {
+                draw(&control);
+                std::thread::sleep(Duration::from_millis(50));
+            }
+        });
     }
+}
 
-    pub fn clear(&self) {
-        erase(bar().as_ref());
-    }
-
-    pub fn note(&self, text: &str) {
-        note(text);
-    }
+/// Takes the bar away until the next phase.
+pub fn clear() {
+    erase(bar().as_ref());
 }

@@ -1,7 +1,7 @@
 //! `dredge sql` at a terminal: a prompt with history and multi-line input.
 
 use crate::args::Common;
-use crate::progress::{Display, note};
+use crate::{logs, progress};
 use dredge_common::control::Control;
 use dredge_common::{Error, Kind, Result, fail};
 use dredge_coordinator::sql::{self, Statement};
@@ -70,12 +70,7 @@ fn read(editor: &mut Editor<Lines, FileHistory>) -> rustyline::Result<String> {
 }
 
 /// Hands each entry to `execute`, until the user leaves. An entry that fails or is interrupted ends only itself.
-pub fn run(
-    common: &Common,
-    control: &Control,
-    display: &Display,
-    mut execute: impl FnMut(&str) -> Result<()>,
-) -> Result<()> {
+pub fn run(common: &Common, control: &Control, mut execute: impl FnMut(&str) -> Result<()>) -> Result<()> {
     if common.job_id.is_some() || common.output.is_some() {
         fail!(Request, "--job-id and --output need a script: give the SQL as an argument, or with -f FILE");
     }
@@ -87,7 +82,7 @@ pub fn run(
     // The prompt works without a history, as in a read-only home.
     let history = history_file();
     let _ = history.as_ref().map(|file| editor.load_history(file));
-    note("End a statement with ;  Ctrl-C stops it, and Ctrl-D leaves.");
+    logs::note("End a statement with ;  Ctrl-C stops it, and Ctrl-D leaves.");
     loop {
         let entry = match read(&mut editor) {
             Ok(entry) if is_farewell(&entry) => return Ok(()),
@@ -100,11 +95,11 @@ pub fn run(
         let _ = history.as_ref().map(|file| editor.append_history(file));
         let result = execute(&entry);
         control.begin("", 0);
-        display.clear();
+        progress::clear();
         match result {
-            Err(error) => note(&format!("error: {error}")),
+            Err(error) => logs::failure(&error, None),
             Ok(()) if common.coordinator.is_some() && ends_in_preparation(&entry) => {
-                note("warning: on a cluster, a setting or a view lasts only to the end of its entry; use --set")
+                logs::warning("on a cluster, a setting or a view lasts only to the end of its entry; use --set")
             }
             Ok(()) => {}
         }

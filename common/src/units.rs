@@ -33,6 +33,23 @@ pub fn show_size(bytes: u64) -> String {
     }
 }
 
+/// Reads a flag's `500ms`, `90s`, `30min` or `2h`. A bare number counts seconds.
+pub fn parse_time(text: &str) -> Result<Duration> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let seconds = match unit.to_lowercase().as_str() {
+        "ms" => Some(0.001),
+        "" | "s" | "sec" | "second" | "seconds" => Some(1.0),
+        "m" | "min" | "minute" | "minutes" => Some(60.0),
+        "h" | "hour" | "hours" => Some(3600.0),
+        _ => None,
+    };
+    let total = number.trim().parse::<f64>().ok().zip(seconds).map(|(count, seconds)| count * seconds);
+    match total.and_then(|total| Duration::try_from_secs_f64(total).ok()) {
+        Some(time) => Ok(time),
+        None => fail!(Request, "'{text}' is not a time; write one like 500ms, 90s, 30min or 2h"),
+    }
+}
+
 /// Reads a table property such as `interval 1 week` or `2 days 12 hours`.
 pub fn parse_interval(text: &str) -> Result<Duration> {
     let lower = text.to_lowercase();
@@ -67,6 +84,16 @@ mod tests {
         }
         for text in ["", "0", "-1", "mb", "1 parsec", "99999999999tb"] {
             assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn times() {
+        for text in ["90", "90s", "90000ms", "1.5m", "1.5 min", "0.025h"] {
+            assert_eq!(parse_time(text).unwrap().as_millis(), 90_000, "{text}");
+        }
+        for text in ["", "-1s", "s", "1 fortnight", "99999999999999999999999h"] {
+            assert!(parse_time(text).is_err(), "{text}");
         }
     }
 

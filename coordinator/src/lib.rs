@@ -20,7 +20,7 @@ pub mod sql;
 mod verify;
 mod write;
 
-pub use session::{Options, Outcome, Session};
+pub use session::{Batches, Options, Outcome, Session};
 
 /// For a thread that runs a session: planning recurses as deep as a statement's expressions nest.
 pub const STACK_BYTES: usize = 512 << 20;

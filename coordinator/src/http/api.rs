@@ -16,10 +16,6 @@ pub fn refusal(code: StatusCode, message: &str) -> Refusal {
     (code, Json(json!({"error": message})))
 }
 
-pub fn state_name(state: api::State) -> String {
-    state.as_str_name().trim_start_matches("STATE_").to_lowercase()
-}
-
 /// An empty list from a standby would pass for an idle cluster.
 fn as_leader(monitor: &Monitor) -> Result<Status, Refusal> {
     let status = monitor.status();
@@ -31,16 +27,15 @@ fn as_leader(monitor: &Monitor) -> Result<Status, Refusal> {
 }
 
 fn summary(job: &api::Job) -> Value {
-    let is_over = !matches!(job.state(), api::State::Queued | api::State::Running);
     let progress = |at: &api::Progress| json!({"phase": at.phase, "bytes_done": at.done, "bytes_total": at.total});
     json!({
         "job_id": job.id,
-        "state": state_name(job.state()),
+        "state": job.state().name(),
         "command": job.description,
         "submitted_at_ms": job.submitted_at_ms,
         "seconds": job.seconds,
         "progress": job.progress.as_ref().map(progress),
-        "exit_code": is_over.then_some(job.exit_code),
+        "exit_code": job.final_exit_code(),
         "error": Some(&job.error).filter(|error| !error.is_empty()),
     })
 }
@@ -87,7 +82,7 @@ fn detail(JobDetail { job, request, events, attempts }: JobDetail) -> Value {
     detail["results"] = results.into();
     detail["warnings"] = warnings.into();
     detail["attempts"] = timeline(&attempts).into();
-    detail["graph"] = json!([]);
+    detail["graph"] = json!(crate::pipeline::graph(&request));
     detail
 }
 

@@ -1,6 +1,5 @@
 //! `/metrics`, in Prometheus's text format. No label holds a user's text, so none needs escaping.
 
-use super::api::state_name;
 use crate::cluster::{Monitor, WorkerStatus, logbook};
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
@@ -26,9 +25,9 @@ pub async fn page(State(monitor): State<Monitor>) -> impl IntoResponse {
     let (status, totals) = (monitor.status(), logbook::totals());
     let of_workers = |each: fn(&WorkerStatus) -> f64| status.workers.iter().map(each).fold(0.0, |sum, one| sum + one);
     let jobs = |state| status.jobs.iter().filter(move |job| job.state() == state);
-    let unfinished = [Queued, Running].map(|state| labelled("state", &state_name(state), jobs(state).count() as u64));
+    let unfinished = [Queued, Running].map(|state| labelled("state", &state.name(), jobs(state).count() as u64));
     let ended = [Succeeded, Failed, Cancelled]
-        .map(|state| labelled("state", &state_name(state), totals.jobs.get(&state).copied().unwrap_or(0)));
+        .map(|state| labelled("state", &state.name(), totals.jobs.get(&state).copied().unwrap_or(0)));
     let attempts = [("succeeded", totals.good_attempts), ("failed", totals.failed_attempts)]
         .map(|(result, count)| labelled("result", result, count));
     let longest_wait = jobs(Queued).map(|job| job.seconds).fold(0.0, f64::max);

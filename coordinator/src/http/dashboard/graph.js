@@ -22,24 +22,31 @@ function edge(from, to) {
   return svg("path", { d: `M${x1} ${y1} C${x1 + GAP_X / 2} ${y1} ${x2 - GAP_X / 2} ${y2} ${x2} ${y2} m-6 -4 l6 4 l-6 4` });
 }
 
-function box(node, { x, y }, results) {
+// A pipeline's error has a line for each table that failed, which opens with its name.
+function stateOf(node, own, error) {
+  if (error?.split("\n").some((line) => line.startsWith(`${node.name}: `))) return "failed";
+  return own.length ? "succeeded" : "waiting";
+}
+
+function box(node, { x, y }, results, error) {
   const own = results.filter((result) => result.name === node.name);
-  const refresh = own.findLast((result) => result.refresh)?.refresh;
+  const state = stateOf(node, own, error);
+  const note = state === "failed" ? state : own.findLast((result) => result.refresh && result.refresh !== "layout")?.refresh;
   const letters = [...node.name];
   return svg(
     "g",
-    { class: `${node.kind} ${own.length ? "succeeded" : "waiting"}`, transform: `translate(${x} ${y})` },
+    { class: `${node.kind} ${state}`, transform: `translate(${x} ${y})` },
     svg("title", {}, node.name),
     svg("rect", { width: WIDTH, height: HEIGHT, rx: 6 }),
     svg("text", { class: "name", x: 10, y: 20 }, letters.length > NAME_CHARS ? `${letters.slice(0, NAME_CHARS - 1).join("")}…` : node.name),
-    svg("text", { x: 10, y: 37 }, refresh ? `${node.kind} · ${refresh}` : node.kind),
+    svg("text", { x: 10, y: 37 }, note ? `${node.kind} · ${note}` : node.kind),
   );
 }
 
-export function graph(nodes, results) {
+export function graph(nodes, results, error) {
   if (!nodes.length) return [];
   const { places, width, height } = layout(nodes);
   const edges = nodes.flatMap((node) => node.inputs.map((input) => edge(places.get(input), places.get(node.name))));
-  const boxes = nodes.map((node) => box(node, places.get(node.name), results));
+  const boxes = nodes.map((node) => box(node, places.get(node.name), results, error));
   return [heading("Pipeline"), svg("svg", { width, height, role: "img", "aria-label": "The pipeline's tables" }, edges, boxes)];
 }

@@ -99,7 +99,7 @@ async function sections(cluster, id) {
     const names = workers.map(({ id, address }) => ({ id, address }));
     return {
       job: [jobCard, job],
-      graph: [graph, job.graph, job.results],
+      graph: [graph, job.graph, job.results, job.error],
       timeline: [timeline, job.attempts, names, isBusy ? cluster.now_ms : 0],
       failures: [failures, job.attempts.filter((attempt) => attempt.error !== null), names],
       results: [resultList, job.results],
