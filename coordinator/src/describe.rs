@@ -5,7 +5,9 @@ use arrow::array::RecordBatch;
 use dredge_common::Result;
 use dredge_common::schema::Naming;
 use dredge_common::storage::Location;
+use dredge_proto::Version;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 const HISTORY: &str = "version BIGINT, timestamp TIMESTAMP, userId STRING, userName STRING, operation STRING, \
@@ -27,19 +29,18 @@ pub fn table(columns: &str, rows: &[Value]) -> Result<RecordBatch> {
     Ok(decoder.flush()?.unwrap_or_else(|| RecordBatch::new_empty(schema)))
 }
 
+fn micros(millis: i64) -> Option<i64> {
+    chrono::DateTime::from_timestamp_millis(millis).map(|time| time.timestamp_micros())
+}
+
 pub fn history(root: &Location, limit: Option<u64>) -> Result<RecordBatch> {
     let log = Snapshot::required(root, None)?.log.clone();
-    let listing = log.list_from(0)?;
+    let times: BTreeMap<Version, i64> = log.list_from(0)?.file_times().collect();
     let row = |commit: Result<crate::log::Commit>| {
         let commit = commit?;
         let mut row = commit.info().as_object().cloned().unwrap_or_default();
-        let time = commit.info()["inCommitTimestamp"]
-            .as_i64()
-            .or(listing.commits.get(&commit.version).map(|entry| entry.modified));
-        row.extend([
-            ("version".into(), commit.version.into()),
-            ("timestamp".into(), time.map(|millis| millis * 1000).into()),
-        ]);
+        let time = commit.info()["inCommitTimestamp"].as_i64().or(times.get(&commit.version).copied());
+        row.extend([("version".into(), commit.version.into()), ("timestamp".into(), time.and_then(micros).into())]);
         let maps =
             row.iter_mut().filter(|(name, _)| name.starts_with("operation")).filter_map(|(_, map)| map.as_object_mut());
         for value in maps.flat_map(|map| map.values_mut()).filter(|value| value.is_array() || value.is_object()) {
@@ -47,7 +48,7 @@ pub fn history(root: &Location, limit: Option<u64>) -> Result<RecordBatch> {
         }
         Ok(Value::Object(row))
     };
-    let versions = listing.commits.keys().rev().copied().take(limit.map_or(usize::MAX, |limit| limit as usize));
+    let versions = times.keys().rev().copied().take(limit.map_or(usize::MAX, |limit| limit as usize));
     table(HISTORY, &log.commits(versions).map(row).collect::<Result<Vec<_>>>()?)
 }
 
@@ -61,8 +62,8 @@ pub fn detail(root: &Location) -> Result<RecordBatch> {
         "name": metadata.name,
         "description": metadata.description,
         "location": root.to_string(),
-        "createdAt": metadata.created_time.map(|millis| millis * 1000),
-        "lastModified": snapshot.time * 1000,
+        "createdAt": metadata.created_time.and_then(micros),
+        "lastModified": micros(snapshot.time),
         "partitionColumns": metadata.partition_columns,
         "clusteringColumns": definition.clustering.iter().map(|path| definition.shape.logical_name(path)).collect::<Vec<_>>(),
         "numFiles": snapshot.files.len(),

@@ -18,3 +18,4 @@ mod simulation;
 mod slt;
 mod spark;
 mod upsert;
+mod watched;

@@ -67,6 +67,13 @@ pub fn read_generated_id(id: &str) -> Option<(usize, Version)> {
     Some((statement.parse().ok()?, version.parse().ok()?))
 }
 
+/// The statements of a job id that a table has recorded, each with the version of its commit.
+pub fn applied(id: &str, snapshot: &Snapshot) -> Vec<(usize, i64)> {
+    let prefix = format!("dredge/{id}/");
+    let statement = |app: &str| app.strip_prefix(&prefix)?.split_once('/')?.0.parse().ok();
+    snapshot.txns.iter().filter_map(|(app, txn)| Some((statement(app)?, txn.version))).collect()
+}
+
 impl Identity {
     fn app_prefix(&self) -> String {
         format!("dredge/{}/{}/", self.id, self.statement)
@@ -110,6 +117,12 @@ impl Identity {
     /// The job's first result, if the snapshot includes its commit.
     pub fn result_by(&self, snapshot: &Snapshot) -> Result<Option<JobResult>> {
         let prefix = self.app_prefix();
+        let bare = |version| JobResult {
+            table: snapshot.log.root.to_string(),
+            job_id: self.id.clone(),
+            version,
+            ..JobResult::default()
+        };
         if let Some((request, txn)) =
             snapshot.txns.range(prefix.clone()..).next().and_then(|(app, txn)| Some((app.strip_prefix(&prefix)?, txn)))
         {
@@ -121,13 +134,11 @@ impl Identity {
                 _ => None,
             };
             // Log clean-up takes the counts with it, but not the fact.
-            let bare = || JobResult {
-                table: snapshot.log.root.to_string(),
-                job_id: self.id.clone(),
-                version: Some(version),
-                ..JobResult::default()
-            };
-            return Ok(Some(recorded.unwrap_or_else(bare)));
+            return Ok(Some(recorded.unwrap_or_else(|| bare(Some(version)))));
+        }
+        // A later statement of the script created this table, so this one wrote to a table that is dropped.
+        if applied(&self.id, snapshot).iter().any(|&(statement, version)| statement > self.statement && version == 0) {
+            return Ok(Some(bare(None)));
         }
         let Some((_, first)) =
             read_generated_id(&self.id).filter(|(statement, _)| self.is_chosen && *statement == self.statement)

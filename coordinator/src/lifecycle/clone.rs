@@ -8,32 +8,14 @@ use super::{CloneTable, files};
 use crate::job::{Job, Planning, identity, now};
 use crate::log::{Definition, Snapshot, features, properties};
 use crate::sql::{IfExists, TableName};
-use dredge_common::stats::FILE_MARK;
-use dredge_common::storage::Location;
 use dredge_common::{Result, deletion, fail, settings};
 use dredge_proto::{Add, JobKind, Operation, Plan, Task};
-use dredge_worker::write::COPY_MARK;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 const ORIGIN_TAG: &str = "dredge.clonedFrom";
 const TASK_BYTES: u64 = 256 << 20;
 const TASK_FILES: usize = 64;
-
-/// A VACUUM would delete any file below the new table that is not in its log.
-fn check_vacant(root: &Location) -> Result<()> {
-    if root.stat()?.is_some() {
-        fail!(Request, "{root} is a file, and a table needs a folder");
-    }
-    let is_leftover = |name: &str| {
-        name.starts_with(['_', '.'])
-            || [FILE_MARK, COPY_MARK, "deletion_vector_"].iter().any(|mark| name.contains(mark))
-    };
-    match root.list("")?.iter().find(|file| !is_leftover(&file.name)) {
-        Some(file) => fail!(Request, "{root} is not a Delta table, and holds {}; clone to an empty place", file.name),
-        None => Ok(()),
-    }
-}
 
 /// The source's files, with nothing left that only makes sense in its own log.
 fn absolute_files(planning: &Planning, source: &Snapshot, is_s3a: bool) -> Result<Vec<Arc<Add>>> {
@@ -65,7 +47,9 @@ fn origin(add: &Add) -> String {
 
 /// The table's files that are still true copies of wanted ones, and the wanted ones that have none.
 fn match_copies(current: &[Arc<Add>], wanted: Vec<Arc<Add>>) -> (Vec<Arc<Add>>, Vec<Arc<Add>>) {
-    let copies: HashMap<&str, &Arc<Add>> = current.iter().filter_map(|add| Some((add.tag(ORIGIN_TAG)?, add))).collect();
+    // A shallow clone of a copy has its tags, but not its files.
+    let own = current.iter().filter(|add| files::relative(&add.path).is_some());
+    let copies: HashMap<&str, &Arc<Add>> = own.filter_map(|add| Some((add.tag(ORIGIN_TAG)?, add))).collect();
     // A job on the clone may have hidden rows of a copy, or passed its tags on to a new file.
     let marks = |add: &Add| (add.size, add.modification_time, add.deleted_rows());
     let (mut kept, mut missing) = (Vec::new(), Vec::new());
@@ -161,7 +145,7 @@ impl Job for CloneTable {
         let mut plan = Plan { operation: Operation::new(JobKind::Lifecycle, self.name(), []), ..Plan::default() };
         match (&current, self.if_exists) {
             (None, IfExists::MustReplace) => return Err(Snapshot::absent(root)),
-            (None, _) => check_vacant(root)?,
+            (None, _) => crate::write::check_vacant(root)?,
             (Some(_), IfExists::Fail) => fail!(Request, "the table {root} already exists; use CREATE OR REPLACE TABLE"),
             (Some(current), IfExists::Keep) => {
                 return Ok(Plan { output: current.definition.output(&session.settings, planning.stem)?, ..plan });

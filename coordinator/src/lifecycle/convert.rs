@@ -1,13 +1,13 @@
 //! CONVERT TO DELTA: a first commit that names the Parquet files already in a folder.
 
 use super::Convert;
-use super::files::{Nested, io_threads};
+use super::files::{Folders, io_threads};
 use super::revision::Revision;
 use crate::job::{Job, Planning, now};
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::{DataType, TimeUnit};
 use dredge_common::schema::{Field, Matching, Naming, Schema, Shape, Type, conform, find};
-use dredge_common::storage::{Entry, Location, decode_path, encode_path};
+use dredge_common::storage::{Entry, Location, encode_path};
 use dredge_common::{Error, Kind, Result, fail, partition};
 use dredge_proto::{Add, JobKind, Metadata, NullableMap, Operation, Plan, Protocol};
 use dredge_worker::read::{DataFile, Prefetch, Table, footer};
@@ -23,7 +23,7 @@ fn data_files(root: &Location) -> Result<Vec<Entry>> {
         fail!(Request, "{root} is a file; CONVERT TO DELTA takes the folder that holds the files");
     }
     let mut files = root.list("")?;
-    if let Some(folder) = Nested::among(&files).0.first() {
+    if let Some(folder) = Folders::tables(&files).0.first() {
         fail!(Request, "{root} holds the Delta table {folder}, whose files include removed rows; move that out first");
     } else if files.iter().any(|file| file.name.starts_with("_spark_metadata/")) {
         fail!(Unsupported, "{root} is the sink of a Spark stream, and only its _spark_metadata says which files count");
@@ -120,10 +120,8 @@ impl Convert {
 
     /// From the names of a file's folders. A time without a zone is in the session's.
     fn partition_values(&self, name: &str, shape: &Shape, naming: Naming) -> Result<NullableMap> {
-        let folders = name.rsplit_once('/').map_or("", |(folders, _)| folders).split('/');
-        let found: Vec<(String, &str)> =
-            folders.filter_map(|folder| folder.split_once('=')).map(|(name, text)| (decode_path(name), text)).collect();
-        let is_match = |((name, _), field): (&(String, &str), &Field)| name.to_lowercase() == field.name.to_lowercase();
+        let found = crate::scan::partition_values(name);
+        let is_match = |((name, _), field): (&(String, _), &Field)| name.to_lowercase() == field.name.to_lowercase();
         if found.len() != self.partition_by.len() || !found.iter().zip(&self.partition_by).all(is_match) {
             let names: Vec<&str> = found.iter().map(|(name, _)| name.as_str()).collect();
             fail!(
@@ -134,9 +132,9 @@ impl Convert {
                 Schema(self.partition_by.clone())
             );
         }
-        let value = |((_, text), position): (&(String, &str), &usize)| {
+        let value = |((_, text), position): (&(String, Option<String>), &usize)| {
             let column = &shape.columns[*position];
-            let text = Some(decode_path(text)).filter(|text| !text.is_empty() && text != partition::NULL_FOLDER);
+            let text = text.as_deref().filter(|text| !text.is_empty());
             let texts: ArrayRef = Arc::new(StringArray::from(vec![text]));
             let typed = conform(&texts, &column.field.kind.to_arrow(naming), Matching::Position)
                 .map_err(|error| error.within(format!("the partition column `{}` of {name}", column.field.name)))?;

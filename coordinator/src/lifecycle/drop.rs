@@ -1,7 +1,7 @@
 //! TRUNCATE, DROP TABLE and DROP VIEW.
 
-use super::Truncate;
-use super::files::{Nested, without_links};
+use super::files::{Folders, is_link};
+use super::{Removed, Truncate};
 use crate::job::{Job, JobResult, Planning, identity};
 use crate::log::{Log, Snapshot, features};
 use crate::sql::TableName;
@@ -9,6 +9,8 @@ use crate::{Outcome, Session};
 use dredge_common::storage::Location;
 use dredge_common::{Kind, Result, fail};
 use dredge_proto::{JobKind, Operation, Plan};
+use std::sync::Arc;
+use std::time::Instant;
 
 impl Job for Truncate {
     fn name(&self) -> &'static str {
@@ -55,63 +57,81 @@ pub fn view(session: &mut Session, name: &str, if_exists: bool) -> Result<Outcom
 /// made by a later one.
 fn has_run(session: &Session, snapshot: Option<&Snapshot>) -> bool {
     let Some(id) = &session.options.job_id else { return false };
-    let prefix = format!("dredge/{id}/");
-    let apps = snapshot.iter().flat_map(|snapshot| snapshot.txns.keys());
-    let committed = apps.filter_map(|app| app.strip_prefix(&prefix)?.split_once('/')?.0.parse().ok());
+    let committed =
+        snapshot.into_iter().flat_map(|snapshot| identity::applied(id, snapshot)).map(|(statement, _)| statement);
     committed
         .chain(identity::read_generated_id(id).map(|(statement, _)| statement))
         .any(|statement: usize| statement > session.jobs_run)
 }
 
-/// A table whose log is damaged can be dropped, unless a job id has to be looked up in it.
-fn load(session: &Session, root: &Location) -> Result<Option<std::sync::Arc<Snapshot>>> {
+/// A table whose log is damaged can be dropped. If a job id has to be looked up in it, that takes a log of
+/// which no version is left, as after a DROP that was cut short.
+fn load(session: &Session, root: &Location) -> Result<Option<Arc<Snapshot>>> {
     match Snapshot::load(root, None) {
-        Err(error) if error.kind == Kind::Storage && session.options.job_id.is_none() => Ok(None),
+        Err(error) if error.kind != Kind::Storage => Err(error),
+        Err(_) if session.options.job_id.is_none() || Log::new(root).list_from(0)?.earliest().is_none() => Ok(None),
         loaded => loaded,
     }
+}
+
+/// Removes a table's folder but for the tables within it. A symbolic link goes, and what it leads to stays.
+fn remove(root: &Location, is_dry: bool) -> Result<Removed> {
+    if is_link(root) {
+        let (folder, name) = root.split();
+        return if is_dry { Ok(()) } else { folder.delete(&[name]) }.map(|()| Removed::default());
+    }
+    let mut files = root.list("")?;
+    let nested = Folders::tables(&files);
+    files.retain(|file| !nested.holds(&file.name));
+    let links = Folders::links(root, &files);
+    files.retain(|file| !links.holds(&file.name));
+    if !is_dry {
+        // The log goes last and from its start, so that no older version ever passes for the latest, and
+        // a DROP that was cut short finds the table again.
+        let is_version = |name: &&str| name.starts_with("_delta_log/0") || *name == "_delta_log";
+        let names = files.iter().map(|file| &file.name).chain(&links.0).map(String::as_str);
+        let (log, rest): (Vec<&str>, Vec<&str>) = names.partition(is_version);
+        let (older, last) = log.split_at(log.iter().rposition(|name| name.ends_with(".json")).unwrap_or(0));
+        [&rest[..], older, last].into_iter().try_for_each(|names| root.delete(names))?;
+        root.remove_if_empty();
+    }
+    Ok(Removed::of(&files))
 }
 
 pub fn table(session: &mut Session, table: &TableName, if_exists: bool) -> Result<Outcome> {
     if let Some(name) = view_name(session, table) {
         return view(session, &name, if_exists);
     }
-    let (started, root) = (std::time::Instant::now(), session.locate(table)?);
+    let (started, root, options) = (Instant::now(), session.locate(table)?, &session.options);
     let snapshot = load(session, &root)?;
-    if has_run(session, snapshot.as_deref()) {
-        session.warn(format!("keeping {root}: an earlier run of this job id got past the DROP TABLE"));
+    let is_absent = snapshot.is_none() && !Log::new(&root).exists()?;
+    let is_managed =
+        matches!(table, TableName::Named(parts) if !options.tables.contains_key(&parts.join(".").to_lowercase()));
+    let skip = |why: String| {
+        session.warn(why);
+        Ok(Outcome::Nothing)
+    };
+    if is_absent && if_exists {
         return Ok(Outcome::Nothing);
-    } else if snapshot.is_none() && !Log::new(&root).exists()? {
-        return if if_exists { Ok(Outcome::Nothing) } else { Err(Snapshot::absent(&root)) };
+    } else if is_absent && options.job_id.is_some() {
+        return skip(format!("there is no table at {root}; an earlier run of this job id may have dropped it"));
+    } else if is_absent {
+        return Err(Snapshot::absent(&root));
+    } else if has_run(session, snapshot.as_deref()) {
+        return skip(format!("keeping {root}: an earlier run of this job id got past the DROP TABLE"));
+    } else if !is_managed {
+        return skip(format!("{root} stays as it is: as in Spark, only a table of the warehouse loses its files"));
+    } else if let Some(snapshot) = snapshot {
+        features::check_writable(&snapshot.definition).map_err(|error| error.within(&root))?;
     }
-    if !matches!(table, TableName::Named(parts) if !session.options.tables.contains_key(&parts.join(".").to_lowercase()))
-    {
-        session.warn(format!("{root} stays as it is: as in Spark, only a table of the warehouse loses its files"));
-        return Ok(Outcome::Nothing);
-    }
-    if let Some(Err(error)) = snapshot.map(|snapshot| features::check_writable(&snapshot.definition)) {
-        return Err(error.within(&root));
-    }
-    let mut files = root.list("")?;
-    let nested = Nested::among(&files);
-    files.retain(|file| !nested.holds(&file.name));
-    let files = without_links(&root, files);
-    let removed = super::Removed::of(&files);
-    if !session.options.dry_run {
-        // The log goes last and from its start, so that no older version ever passes for the latest, and
-        // a DROP that was cut short finds the table again.
-        let is_version = |name: &&str| name.strip_prefix("_delta_log/").is_some_and(|name| name.starts_with('0'));
-        let (log, rest): (Vec<&str>, Vec<&str>) = files.iter().map(|file| file.name.as_str()).partition(is_version);
-        let (older, last) = log.split_at(log.iter().rposition(|name| name.ends_with(".json")).unwrap_or(0));
-        [&rest[..], older, last].into_iter().try_for_each(|names| root.delete(names))?;
-        root.remove_if_empty();
-    }
+    let removed = remove(&root, options.dry_run)?;
     Ok(Outcome::Job(JobResult {
         operation: "DROP TABLE".into(),
         table: root.to_string(),
-        job_id: session.options.job_id.clone().unwrap_or_default(),
+        job_id: options.job_id.clone().unwrap_or_default(),
         files_removed: removed.files,
         seconds: started.elapsed().as_secs_f64(),
-        dry_run: session.options.dry_run,
+        dry_run: options.dry_run,
         notes: super::columns([("bytes_removed", removed.bytes.to_string())]),
         ..JobResult::default()
     }))

@@ -1,10 +1,9 @@
 //! A table's files: which of those in its folder are its own, and whether those that it names are there.
 
-use dredge_common::storage::{Entry, Location, encode_path};
+use dredge_common::storage::{Entry, Location, decode_path, encode_path};
 use dredge_common::{Result, deletion, fail};
 use dredge_proto::{Add, Version};
 use dredge_worker::{Resources, side_by_side};
-use rayon::prelude::*;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -16,17 +15,24 @@ pub fn io_threads(resources: &Resources, root: &Location) -> usize {
     if root.is_remote() { 32 } else { resources.threads }
 }
 
+/// Where below the table a path of the log leads, if it plainly says.
+pub fn relative(logged: &str) -> Option<String> {
+    let has_scheme = logged.starts_with("file:") || logged.contains(":/");
+    Some(decode_path(logged)).filter(|path| !has_scheme && !path.split('/').any(|part| ["", ".", ".."].contains(&part)))
+}
+
 /// The folders that lead to a file, from the outermost.
 pub fn folders_of(name: &str) -> impl Iterator<Item = &str> {
     name.match_indices('/').map(move |(end, _)| &name[..end])
 }
 
-/// The folders within a table that are tables themselves, or are being made into one.
+/// Folders within a table, relative to it.
 #[derive(Default)]
-pub struct Nested(pub BTreeSet<String>);
+pub struct Folders(pub BTreeSet<String>);
 
-impl Nested {
-    pub fn among(files: &[Entry]) -> Self {
+impl Folders {
+    /// Those that are tables themselves, or are being made into one.
+    pub fn tables(files: &[Entry]) -> Self {
         let folder = |file: &Entry| {
             ["/_delta_log/", "/_dredge/"]
                 .iter()
@@ -36,24 +42,31 @@ impl Nested {
         Self(files.iter().filter_map(folder).collect())
     }
 
+    /// The outermost ones that are symbolic links. What a listing reached through them lies elsewhere, or
+    /// has another name too.
+    pub fn links(root: &Location, files: &[Entry]) -> Self {
+        let mut links = Self::default();
+        for folder in files.iter().flat_map(|file| folders_of(&file.name)).collect::<BTreeSet<_>>() {
+            if !links.holds(folder) && is_link(&root.join(folder)) {
+                links.0.insert(folder.into());
+            }
+        }
+        links
+    }
+
     pub fn holds(&self, name: &str) -> bool {
         folders_of(name).any(|folder| self.0.contains(folder))
     }
 }
 
+pub fn is_link(location: &Location) -> bool {
+    let address = location.to_string();
+    address.starts_with('/') && std::path::Path::new(&address).is_symlink()
+}
+
 /// The address with its symbolic links followed, and no slash at its end.
 pub fn real(location: &Location) -> String {
     location.resolved().trim_end_matches('/').into()
-}
-
-/// Leaves out what a listing reached through a symbolic link: it lies elsewhere, or has another name too.
-pub fn without_links(root: &Location, files: Vec<Entry>) -> Vec<Entry> {
-    let real_root = real(root);
-    let is_direct = |file: &Entry| {
-        let folder = file.name.rsplit_once('/').map(|(folder, _)| folder);
-        folder.is_none_or(|folder| real(&root.join(folder)) == format!("{real_root}/{folder}"))
-    };
-    files.into_par_iter().filter(is_direct).collect()
 }
 
 /// As Hadoop spells it: a URL with a scheme, and not encoded.

@@ -9,7 +9,7 @@ use datafusion::common::{DFSchema, ScalarValue};
 use dredge_common::schema::Schema;
 use dredge_common::storage::decode_path;
 use dredge_common::{Error, Kind, Result, fail, stats};
-use dredge_proto::{Add, ColumnPath, DomainMetadata, Layout, Metadata, Plan, Protocol, Version};
+use dredge_proto::{Add, ColumnPath, DeletionVector, DomainMetadata, Layout, Metadata, Plan, Protocol, Version};
 use dredge_worker::read::{DataFile, Prefetch, Table};
 use dredge_worker::side_by_side;
 use serde_json::json;
@@ -75,6 +75,10 @@ fn protocol(metadata: &mut Metadata, is_clustered: bool, floor: &Protocol) -> Re
     };
     // A new table gets these two unasked, but an old one does without.
     let optional: Vec<&str> = ["appendOnly", "invariants"].into_iter().filter(|name| !is_asked(name)).collect();
+    let asks_version = metadata.configuration.keys().any(|key| key.starts_with("delta.min"));
+    let listed = Some(features::names(floor).into_iter().map(String::from).collect());
+    let listed = Protocol { min_writer_version: 7, writer_features: listed, ..floor.clone() };
+    let exact = features::protocol_for(&mut metadata.clone(), &schema, is_clustered, Some(&listed))?;
     let raised = features::protocol_for(metadata, &schema, is_clustered, Some(floor))?;
     let has = |name: &str| features::supports(floor, name);
     let is_enough = features::names(&raised)
@@ -82,7 +86,13 @@ fn protocol(metadata: &mut Metadata, is_clustered: bool, floor: &Protocol) -> Re
         .all(|name| has(name) || has(&format!("{name}-preview")) || optional.contains(name))
         && raised.min_reader_version <= floor.min_reader_version
         && raised.min_writer_version <= floor.min_writer_version.max(2);
-    Ok(if is_enough { floor.clone() } else { raised })
+    // As in Delta Spark, a numbered version is not taken if it would bring features that nobody asked for.
+    let is_numbered = asks_version || features::names(&raised) == features::names(&exact);
+    Ok(match is_enough {
+        true => floor.clone(),
+        false if is_numbered => raised,
+        false => exact,
+    })
 }
 
 /// A table's next definition.
@@ -156,13 +166,15 @@ pub fn with_counts(planning: &Planning, layout: &Layout, files: Vec<Arc<Add>>) -
     })
 }
 
-fn identity(add: &Add) -> (String, Option<String>) {
-    (decode_path(&add.path), add.deletion_vector.as_ref().map(|vector| vector.unique_id()))
+/// What tells one logical file from another.
+pub fn identity(path: &str, vector: &Option<Box<DeletionVector>>) -> (String, Option<String>) {
+    (decode_path(path), vector.as_ref().map(|vector| vector.unique_id()))
 }
 
 /// Has the plan leave the table with exactly the files `wanted`, beside those that its tasks write.
 pub fn swap_files(planning: &Planning, plan: &mut Plan, table: &Definition, wanted: &[Arc<Add>]) {
     let current = planning.snapshot.as_ref().map_or(&[][..], |snapshot| &snapshot.files[..]);
+    let identity = |add: &Add| identity(&add.path, &add.deletion_vector);
     let kept: HashSet<_> = wanted.iter().map(|add| identity(add)).collect();
     let by_path: HashMap<String, &Arc<Add>> = current.iter().map(|add| (decode_path(&add.path), add)).collect();
     let is_tracked = table.is_on("delta.enableRowTracking");

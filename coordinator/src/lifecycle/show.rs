@@ -66,8 +66,9 @@ pub fn describe(
     if let Some(names) = column {
         let field = shape.resolve(names)?.1;
         let comment = field.note("comment").unwrap_or("NULL");
-        let facts =
-            [("col_name", field.name.clone()), ("data_type", spelled(&field.kind)), ("comment", comment.into())];
+        // Spark shows a text's length only here.
+        let kind = field.note(crate::write::BOUNDED_TEXT).map_or_else(|| spelled(&field.kind), String::from);
+        let facts = [("col_name", names.join(".")), ("data_type", kind), ("comment", comment.into())];
         let facts = facts.map(|(name, value)| json!({"info_name": name, "info_value": value}));
         return rows("info_name STRING, info_value STRING", &facts);
     }
@@ -105,16 +106,8 @@ fn shown_properties(table: &Definition) -> BTreeMap<String, String> {
     let features = protocol.writer_features.iter().chain(&protocol.reader_features).flatten();
     shown.extend(features.map(|name| (format!("delta.feature.{name}"), "supported".into())));
     if table.supports("clustering") {
-        let logical = |path: &Vec<String>| {
-            let names = (1..=path.len()).map(|depth| table.shape.logical_name(&path[..depth].to_vec()));
-            let mut parent = 0;
-            let last = |dotted: String| dotted[std::mem::replace(&mut parent, dotted.len() + 1)..].to_string();
-            names.map(last).collect::<Vec<_>>()
-        };
-        shown.insert(
-            "clusteringColumns".into(),
-            json!(table.clustering.iter().map(logical).collect::<Vec<_>>()).to_string(),
-        );
+        let columns: Vec<_> = table.clustering.iter().map(|path| table.shape.logical_path(path)).collect();
+        shown.insert("clusteringColumns".into(), json!(columns).to_string());
     }
     shown
 }

@@ -22,6 +22,8 @@ fn a_deep_clone_copies_bytes_and_then_only_what_differs() {
     let again = sandbox.job(clone);
     assert_eq!((again.files_added, again.files_removed), (2, 2));
     let rows = sandbox.rows("SELECT id FROM t");
+    // A shallow clone of the copy has its tags, but owns none of its files.
+    assert_eq!(sandbox.job("CREATE TABLE c SHALLOW CLONE copy; REPLACE TABLE c DEEP CLONE t").files_added, 3);
     sandbox.job("DROP TABLE t");
     assert!(!sandbox.path("t").exists());
     assert_eq!(sandbox.rows("SELECT id FROM copy"), rows);

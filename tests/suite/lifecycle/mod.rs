@@ -1,12 +1,14 @@
 //! The parts of a table's life that show in its files, not in its rows. `tests/slt` has the others.
 
 mod copies;
+mod races;
 mod retention;
 mod vacuum;
 
 use crate::sandbox::Sandbox;
 use std::path::PathBuf;
 
+const DAY: i64 = 86_400_000;
 const UNCHECKED: &str = "SET spark.databricks.delta.retentionDurationCheck.enabled = false";
 
 impl Sandbox {

@@ -8,12 +8,13 @@ use dredge_coordinator::lifecycle::clean_log;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 const HOUR: i64 = 3_600_000;
 const FILE_RETENTION: i64 = 7 * 24 * HOUR;
 const LOG_RETENTION: i64 = 10 * 24 * HOUR;
 const PARTITIONS: [&str; 8] = ["a b", "50%", "%20", "#1", "x+y", "k=v", "é漢🌊", "_hid/..?"];
+const HARD_NAME: &str = "a b%25%#+=é漢";
 const STEPS: usize = 40;
 
 type Rows = BTreeMap<i64, (i64, &'static str)>;
@@ -23,7 +24,8 @@ struct Life {
     /// For each version, when it was committed and what it held.
     versions: Vec<(i64, Rows)>,
     has_feed: bool,
-    dated: HashSet<String>,
+    /// When each file was first seen.
+    dated: HashMap<String, i64>,
     /// What the run has met.
     seen: HashSet<&'static str>,
 }
@@ -33,12 +35,30 @@ impl Life {
     fn step(&mut self, sql: &str, rows: Rows) {
         let result = self.sandbox.job(sql);
         self.versions.resize(result.version.map_or(self.versions.len(), |version| version as usize + 1), (now(), rows));
-        for name in self.sandbox.names("t +%").into_iter().filter(|name| self.dated.insert(name.clone())) {
-            self.sandbox.set_time(&format!("t +%/{name}"), now());
+        for name in self.sandbox.names("t +%") {
+            self.sandbox.set_time(&format!("t +%/{name}"), *self.dated.entry(name).or_insert(now()));
         }
         if result.operation == "VACUUM" && result.files_removed > 0 {
             self.seen.insert(if sql.contains("LITE") { "a LITE vacuum" } else { "a FULL vacuum" });
         }
+    }
+
+    /// Converts files with hard names, which dredge's own never have.
+    fn begin(&mut self, has_vectors: bool) {
+        let mut rows = Rows::new();
+        for (k, folder, part) in [(-5, "_p=%2520", "%20"), (-10, "_p=a b", "a b")] {
+            self.sandbox.job(&format!("CREATE OR REPLACE TABLE plain AS SELECT {k}L AS k, 0L AS v"));
+            let file = self.sandbox.root("plain").join(&self.sandbox.snapshot("plain").files[0].path);
+            self.sandbox.root(&format!("t +%/{folder}/{HARD_NAME}.parquet")).put(file.read().unwrap()).unwrap();
+            rows.insert(k, (0, part));
+        }
+        self.step("CONVERT TO DELTA `t +%` PARTITIONED BY (_p STRING)", rows.clone());
+        let alter = format!(
+            "ALTER TABLE `t +%` SET TBLPROPERTIES ('delta.checkpointInterval' = 3, 'delta.logRetentionDuration' = '10 days',
+             'delta.enableDeletionVectors' = {has_vectors}, 'delta.enableChangeDataFeed' = {})",
+            self.has_feed
+        );
+        self.step(&alter, rows);
     }
 
     /// The version that was current when a retention began.
@@ -69,14 +89,14 @@ impl Life {
         }
     }
 
-    /// After a FULL vacuum, every data file belongs to a retained version.
+    /// After a FULL vacuum, every data file is young, or belongs to a retained version.
     fn check_nothing_is_left(&self) {
         let root = self.sandbox.root("t +%");
         let load = |version: usize| dredge_coordinator::log::Snapshot::required(&root, Some(version as u64)).unwrap();
         let files = (self.oldest_within(FILE_RETENTION)..self.versions.len()).flat_map(|at| load(at).files.clone());
         let needed: HashSet<String> = files.map(|add| dredge_common::storage::decode_path(&add.path)).collect();
         for name in self.sandbox.names("t +%").iter().filter(|name| name.starts_with("_p=")) {
-            assert!(needed.contains(name), "{name} is left");
+            assert!(needed.contains(name) || self.dated[name] > now() - FILE_RETENTION, "{name} is left");
         }
     }
 
@@ -119,8 +139,13 @@ impl Life {
                 rows.iter_mut().filter(|(k, _)| *k % 5 == class).for_each(|(_, row)| row.0 += 1);
                 self.step(&format!("UPDATE `t +%` SET v = v + 1 WHERE k % 5 = {class}"), rows);
             }
-            5 => self.step("OPTIMIZE `t +%`", rows),
-            6 | 7 if self.versions.len() > 1 => self.restore(random.random_range(0..self.versions.len() - 1)),
+            5 => {
+                let stray = format!("t +%/_p=x+y/{HARD_NAME} {step}.parquet");
+                self.sandbox.root(&stray).put("another writer never committed this".into()).unwrap();
+                self.step("OPTIMIZE `t +%`", rows);
+            }
+            // Version 0 does not have the properties yet.
+            6 | 7 if self.versions.len() > 2 => self.restore(random.random_range(1..self.versions.len() - 1)),
             8 => {
                 clean_log(&self.sandbox.snapshot("t +%"), now()).unwrap();
                 self.check_retained();
@@ -149,12 +174,7 @@ fn every_retained_version_stays_readable() {
         let (has_vectors, has_feed) = (seed & 1 == 1, seed & 2 == 2);
         let (versions, dated) = Default::default();
         let mut life = Life { sandbox: Sandbox::on_disk(), versions, has_feed, dated, seen };
-        let create = format!(
-            "CREATE TABLE `t +%` (k BIGINT, v BIGINT, _p STRING) PARTITIONED BY (_p) TBLPROPERTIES (
-             'delta.checkpointInterval' = 3, 'delta.logRetentionDuration' = '10 days',
-             'delta.enableDeletionVectors' = {has_vectors}, 'delta.enableChangeDataFeed' = {has_feed})"
-        );
-        life.step(&create, Rows::new());
+        life.begin(has_vectors);
         for step in 0..STEPS {
             // The odd minutes keep every step well away from the edge of a retention.
             CLOCK_SKEW.set(CLOCK_SKEW.get() + random.random_range(1..5) * 24 * HOUR + HOUR / 2);

@@ -9,6 +9,7 @@ use super::revision::{Revision, count_added, swap_files};
 use crate::job::{Job, Planning};
 use crate::log::{Definition, features};
 use crate::write::NewRows;
+use dredge_common::schema::Type;
 use dredge_common::{Error, Kind, Result, fail};
 use dredge_proto::{JobKind, Operation, Plan};
 use serde_json::json;
@@ -29,6 +30,8 @@ fn cluster_by(table: &Definition, revision: &mut Revision, columns: &[Vec<String
         let (path, field) = table.shape.resolve(names)?;
         if field.kind.is_nested() || revision.clustering.contains(&path) {
             fail!(Request, "cannot cluster by `{}`: it is named twice, or its type is not a plain one", field.name);
+        } else if matches!(field.kind, Type::Boolean | Type::Binary | Type::Void | Type::Variant) {
+            fail!(Request, "cannot cluster by `{}`: Delta keeps no minimum or maximum of a {}", field.name, field.kind);
         }
         revision.clustering.push(path);
     }

@@ -8,18 +8,19 @@ use super::jobs::CLOCK_SLACK;
 use super::needed::Needed;
 use super::{Doomed, Sweep};
 use crate::lifecycle::Removed;
+use crate::lifecycle::revision::identity;
 use crate::log::{Commit, CommitStamp, Snapshot, conflict, properties, write_checkpoint};
-use dredge_common::storage::{Entry, decode_path};
+use dredge_common::storage::Entry;
 use dredge_common::{Error, Kind, Result, fail};
 use dredge_proto::{Add, Plan, Version};
 use serde_json::{Value, json};
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 const START: &str = "VACUUM START";
 const END: &str = "VACUUM END";
-/// The key in the START's `commitInfo` that says which files that no commit names are doomed.
+/// A key in `commitInfo`. The START's says which files that no commit names are doomed; the END's, which START it ends.
 const NOTICE: &str = "dredgeVacuum";
 const NOTICE_FORMAT: u32 = 1;
 const RACES: usize = 10_000;
@@ -27,6 +28,8 @@ const RACES: usize = 10_000;
 pub struct Fence<'a> {
     snapshot: &'a Snapshot,
     stamp: CommitStamp,
+    /// The version of the START, once it is committed.
+    start: Option<Version>,
     now: i64,
 }
 
@@ -80,7 +83,7 @@ impl<'a> Fence<'a> {
         doomed: &mut Doomed,
     ) -> Result<Self> {
         snapshot.log.root.check_put_if_absent()?;
-        let mut fence = Self { snapshot, stamp: CommitStamp::after(Some(snapshot)), now };
+        let mut fence = Self { snapshot, stamp: CommitStamp::after(Some(snapshot)), start: None, now };
         let mut parameters = json!({
             "retentionCheckEnabled": sweep.retain.is_none_or(|retain| retain >= usual).to_string(),
             "defaultRetentionMillis": usual.as_millis().to_string(),
@@ -100,7 +103,8 @@ impl<'a> Fence<'a> {
                 "operationMetrics": {"numFilesToDelete": files.to_string(), "sizeOfDataToDelete": bytes.to_string()},
                 NOTICE: {"format": NOTICE_FORMAT, "before": (!sweep.is_lite).then_some(before), "spared": doomed.spared},
             });
-            if fence.commit(info)?.is_some() {
+            fence.start = fence.commit(info)?;
+            if fence.start.is_some() {
                 return Ok(fence);
             }
         }
@@ -119,6 +123,7 @@ impl<'a> Fence<'a> {
                 "numDeletedFiles": files.len().to_string(),
                 "numVacuumedDirectories": folders.len().to_string(),
             },
+            NOTICE: {"format": NOTICE_FORMAT, "start": self.start},
         });
         let mut fence = self;
         for _ in 0..RACES {
@@ -128,7 +133,7 @@ impl<'a> Fence<'a> {
                     let snapshot = Snapshot::required(&fence.snapshot.log.root, None)?;
                     crate::log::features::check_writable(&snapshot.definition)?;
                     let stamp = CommitStamp::after(Some(&snapshot));
-                    return Fence { snapshot: &snapshot, stamp, now: fence.now }.lower(removed);
+                    return Fence { snapshot: &snapshot, stamp, start: fence.start, now: fence.now }.lower(removed);
                 }
                 caught_up => caught_up?,
             }
@@ -154,9 +159,10 @@ pub fn check(plan: &Plan, winner: &Commit) -> Result<()> {
 
 /// Fails if a VACUUM that has not ended is removing any of `files`, which left the table after `version`.
 pub fn check_not_in_progress(latest: &Snapshot, version: Version, files: &[Arc<Add>]) -> Result<()> {
-    let paths: HashSet<String> = files.iter().map(|add| decode_path(&add.path)).collect();
-    let (mut first_removal, mut running) = (i64::MAX, Vec::new());
-    for commit in latest.log.commits((version + 1..=latest.version).filter(|_| !paths.is_empty())) {
+    let wanted: HashSet<_> = files.iter().map(|add| identity(&add.path, &add.deletion_vector)).collect();
+    // When each of those left the table, and whether each VACUUM that has not ended takes any.
+    let (mut removed, mut running) = (HashMap::new(), Vec::new());
+    for commit in latest.log.commits((version + 1..=latest.version).filter(|_| !wanted.is_empty())) {
         let commit = match commit {
             // Only a table that has lost the middle of its log gets here; its files have been looked for.
             Err(error) if error.kind == Kind::Missing => continue,
@@ -164,12 +170,17 @@ pub fn check_not_in_progress(latest: &Snapshot, version: Version, files: &[Arc<A
         };
         let (info, parameters) = (commit.info(), &commit.info()["operationParameters"]);
         let time = info["timestamp"].as_i64().unwrap_or(0);
-        let removals = commit.removes().filter(|remove| paths.contains(&decode_path(&remove.path)));
-        first_removal = removals.map(|remove| remove.deletion_timestamp.unwrap_or(0)).fold(first_removal, i64::min);
+        let removals =
+            commit.removes().map(|file| (identity(&file.path, &file.deletion_vector), file.deletion_timestamp));
+        removed.extend(removals.filter(|(file, _)| wanted.contains(file)));
+        commit.adds().for_each(|add| _ = removed.remove(&identity(&add.path, &add.deletion_vector)));
         let millis = |name: &str| parameters[name].as_i64().or_else(|| parameters[name].as_str()?.parse().ok());
         if info["operation"] == START {
             let retention = millis("specifiedRetentionMillis").or(millis("defaultRetentionMillis")).unwrap_or(0);
-            running.push((commit.version, first_removal <= time.saturating_sub(retention)));
+            let is_expired = |left: &Option<i64>| left.unwrap_or(0) <= time.saturating_sub(retention);
+            running.push((commit.version, removed.values().any(is_expired)));
+        } else if let Some(start) = info[NOTICE]["start"].as_u64() {
+            running.retain(|(own, _)| *own != start);
         } else if info["operation"] == END {
             running.pop();
         }

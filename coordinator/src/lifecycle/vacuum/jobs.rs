@@ -1,4 +1,4 @@
-//! What jobs have left in `_dredge/`: journals, and rows set aside for tasks.
+//! What jobs have left besides data files: journals, rows set aside for tasks, and half-made puts.
 //!
 //! A journal stays, with its plan's files, while it is younger than the retention or can be resumed. Only
 //! a short RETAIN makes the second case matter. There, a job counts as dead once rows have been deleted
@@ -12,9 +12,12 @@ use dredge_common::storage::Entry;
 use dredge_common::{Kind, Result};
 use dredge_proto::{Event, JOURNAL_FORMAT, Plan, Record};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 /// In milliseconds: how far a store's file times may lie before the clock of the job that wrote them.
 pub const CLOCK_SLACK: i64 = 2000;
+/// Whatever the retention, a put or a probe of the store may still be under way for this long.
+const PUT_GRACE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Jobs {
@@ -71,20 +74,33 @@ fn is_undisturbed(snapshot: &Snapshot, folder: &str, plan: &Plan) -> Result<bool
     Ok(true)
 }
 
+/// Whether a file only lasts as long as one call to storage: a local put's staging file, or a probe.
+fn is_fleeting(name: &str) -> bool {
+    let own = name.rsplit('/').next().unwrap_or(name);
+    let id = own.strip_prefix('.').and_then(|own| own.strip_suffix(".tmp"));
+    id.or(name.strip_prefix("_dredge/probe-")).is_some_and(|id| uuid::Uuid::parse_str(id).is_ok())
+}
+
+/// `_dredge/jobs/<id>/<statement>/…` gives `<id>/<statement>`.
+fn journal_of(name: &str) -> Option<&str> {
+    let name = name.strip_prefix("_dredge/jobs/")?;
+    Some(&name[..name.match_indices('/').nth(1)?.0])
+}
+
 pub fn survey(snapshot: &Snapshot, listing: &[Entry], now: i64, before: i64) -> Result<Jobs> {
     let retention = properties::tombstone_retention(&snapshot.definition.metadata)?;
     let mut jobs = Jobs::default();
     let mut journals: BTreeMap<&str, Vec<&Entry>> = BTreeMap::new();
-    for (file, name) in listing.iter().filter_map(|file| Some((file, file.name.strip_prefix("_dredge/")?))) {
-        let journal = name.strip_prefix("jobs/").and_then(|name| Some(&name[..name.match_indices('/').nth(1)?.0]));
-        let is_scratch = name.ends_with(".arrows") || name.ends_with(".tmp") || name.starts_with("probe-");
-        match journal {
-            Some(folder) => journals.entry(folder).or_default().push(file),
-            None if is_scratch && !name.starts_with("state/") && file.modified <= before => {
-                jobs.dead.push(file.clone())
+    for file in listing {
+        let is_dead = match journal_of(&file.name) {
+            _ if is_fleeting(&file.name) => file.modified <= before.min(cutoff(now, PUT_GRACE)),
+            None => file.name.starts_with("_dredge/-rows-") && file.modified <= before,
+            Some(folder) => {
+                journals.entry(folder).or_default().push(file);
+                continue;
             }
-            None => {}
-        }
+        };
+        jobs.dead.extend(is_dead.then(|| file.clone()));
     }
     for (folder, files) in journals {
         let newest = files.iter().map(|file| file.modified).max().unwrap_or(now);

@@ -15,7 +15,7 @@ mod needed;
 
 pub use fence::{check as check_fence, check_not_in_progress};
 
-use super::files::{Nested, without_links};
+use super::files::{Folders, io_threads};
 use super::{Removed, clean_log, cutoff, expired_log};
 use crate::job::{JobResult, now};
 use crate::log::{Definition, Snapshot, features, properties};
@@ -24,7 +24,7 @@ use dredge_common::stats::FILE_MARK;
 use dredge_common::storage::{Entry, Location};
 use dredge_common::{Kind, Result, fail, settings};
 use dredge_proto::Version;
-use dredge_worker::Resources;
+use dredge_worker::{Resources, side_by_side};
 use fence::Fence;
 use needed::Needed;
 use serde_json::json;
@@ -81,7 +81,7 @@ struct Doomed {
 
 fn from_listing(resources: &Resources, snapshot: &Snapshot, now: i64, before: i64) -> Result<Doomed> {
     let listing = snapshot.log.root.list("")?;
-    let nested = Nested::among(&listing);
+    let nested = Folders::tables(&listing);
     let mut needed = Needed::of(snapshot, before)?;
     needed.allow_for_other_spellings(&listing);
     let jobs = jobs::survey(snapshot, &listing, now, before)?;
@@ -92,9 +92,21 @@ fn from_listing(resources: &Resources, snapshot: &Snapshot, now: i64, before: i6
     };
     let mut files: Vec<Entry> = listing.iter().filter(is_candidate).cloned().collect();
     needed.strike(resources, snapshot, before, &nested, &mut files)?;
-    files.extend(jobs.dead);
+    files.extend(jobs.dead.into_iter().filter(|file| !nested.holds(&file.name)));
     let checksums = listing.into_iter().map(|file| file.name).filter(|name| name.ends_with(".crc")).collect();
     Ok(Doomed { files, spared: jobs.stems, checksums })
+}
+
+/// Leaves out what lies behind a symbolic link, and the empty objects by which Hadoop marks a bucket's folders.
+/// Those are listed without their last slash, so there is no such file to remove.
+fn own_files(resources: &Resources, root: &Location, mut files: Vec<Entry>) -> Result<Vec<Entry>> {
+    let links = Folders::links(root, &files);
+    let empty = files.iter().filter(|file| file.size == 0 && root.is_remote());
+    let marker = |file: &Entry| Ok(root.join(&file.name).stat()?.is_none().then(|| file.name.clone()));
+    let markers: HashSet<String> =
+        side_by_side(empty, io_threads(resources, root), marker)?.into_iter().flatten().collect();
+    files.retain(|file| !links.holds(&file.name) && !markers.contains(&file.name));
+    Ok(files)
 }
 
 fn delete(resources: &Resources, root: &Location, doomed: &Doomed) -> Result<()> {
@@ -121,9 +133,11 @@ fn attempt(resources: &Resources, snapshot: &Snapshot, now: i64, sweep: &Sweep) 
         true => lite::from_log(resources, snapshot, before)?,
         false => from_listing(resources, snapshot, now, before)?,
     };
-    doomed.files = without_links(root, doomed.files);
-    if sweep.is_dry || doomed.files.is_empty() {
+    doomed.files = own_files(resources, root, doomed.files)?;
+    if sweep.is_dry {
         return Ok(Vacuumed { files: doomed.files, version: None });
+    } else if doomed.files.is_empty() {
+        return lite::note_progress(snapshot, before).map(|()| Vacuumed::default());
     }
     resources.control.check()?;
     let fence = Fence::raise(snapshot, sweep, usual, (now, before), &mut doomed)?;
@@ -167,9 +181,6 @@ pub fn statement(session: &Session, root: &Location, sweep: Sweep) -> Result<Out
     if sweep.is_dry {
         let paths = vacuumed.files.iter().map(|file| json!({"path": url(&root.join(&file.name))}));
         return crate::describe::table("path STRING", &paths.collect::<Vec<_>>()).map(Outcome::from);
-    }
-    if !is_dry && vacuumed.version.is_none() {
-        lite::note_progress(&snapshot, cutoff(time, sweep.retain.unwrap_or(usual)))?;
     }
     let log = if is_dry { expired_log(&snapshot, time) } else { clean_log(&snapshot, time) }?;
     let removed = vacuumed.removed();

@@ -1,10 +1,10 @@
 //! The files that retained versions need. In doubt, a file counts as needed.
 
-use crate::lifecycle::files::{Nested, real};
-use crate::log::{Commit, Snapshot};
-use dredge_common::storage::{Entry, decode_path};
+use crate::lifecycle::files::{Folders, real, relative};
+use crate::log::{Commit, Log, Snapshot};
+use dredge_common::storage::{Entry, Location, decode_path};
 use dredge_common::{Result, deletion};
-use dredge_proto::{DeletionVector, Remove};
+use dredge_proto::{Action, DeletionVector, Remove};
 use dredge_worker::Resources;
 use rayon::prelude::*;
 use std::collections::HashSet;
@@ -19,12 +19,6 @@ pub struct Needed {
 
 fn last_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
-}
-
-/// Where below the table a path of the log leads, if it plainly says.
-pub fn relative(logged: &str) -> Option<String> {
-    let has_scheme = logged.starts_with("file:") || logged.contains(":/");
-    Some(decode_path(logged)).filter(|path| !has_scheme && !path.split('/').any(|part| ["", ".", ".."].contains(&part)))
 }
 
 /// The paths of a logical file, as the log spells them.
@@ -44,6 +38,27 @@ impl Needed {
         let mut needed = Self::default();
         snapshot.files.iter().try_for_each(|add| needed.keep(&add.path, add.deletion_vector.as_deref()))?;
         snapshot.tombstones.iter().try_for_each(|remove| needed.keep_removed(remove, 0, before))?;
+        Ok(needed)
+    }
+
+    /// A nested table may be a shallow clone of this one. If it does not open, it may need any file that its
+    /// commits have ever added.
+    fn of_nested(root: &Location, before: i64) -> Result<Self> {
+        let mut needed = Self::default();
+        let cause = match Snapshot::load(root, None) {
+            Ok(snapshot) => return snapshot.map_or(Ok(needed), |snapshot| Self::of(&snapshot, before)),
+            Err(cause) => cause,
+        };
+        let log = Log::new(root);
+        let listing = log.list_from(0)?;
+        if !listing.checkpoints.is_empty() && !listing.commits.keys().copied().eq(0..listing.commits.len() as u64) {
+            return Err(cause.within("cannot tell which files a nested table needs; mend it, or move it out"));
+        }
+        for &version in listing.commits.keys() {
+            let json = log.folder.join(&format!("{version:020}.json")).read()?;
+            let actions = serde_json::Deserializer::from_slice(&json).into_iter::<Action>().map_while(Result::ok);
+            needed.keep_new(&Commit { version, actions: actions.collect() })?;
+        }
         Ok(needed)
     }
 
@@ -96,7 +111,7 @@ impl Needed {
         resources: &Resources,
         snapshot: &Snapshot,
         before: i64,
-        nested: &Nested,
+        nested: &Folders,
         candidates: &mut Vec<Entry>,
     ) -> Result<()> {
         if candidates.is_empty() {
@@ -115,9 +130,8 @@ impl Needed {
                 self.keep_changes(&commit)?;
             }
         }
-        // A nested table may be a shallow clone of this one. If it cannot be read, it can need nothing.
-        for clone in nested.0.iter().filter_map(|folder| Snapshot::load(&root.join(folder), None).ok().flatten()) {
-            self.names.extend(Self::of(&clone, before)?.names);
+        for folder in &nested.0 {
+            self.names.extend(Self::of_nested(&root.join(folder), before)?.names);
         }
         candidates.retain(|file| !self.holds(&file.name));
         if !root.is_remote() && !candidates.is_empty() {
