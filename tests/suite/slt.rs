@@ -1,5 +1,5 @@
 //! Runs `tests/slt/*.slt`, each from top to bottom in an empty warehouse: a temporary folder, or a
-//! prefix of `DREDGE_SLT_WAREHOUSE`.
+//! prefix of `DREDGE_SLT_WAREHOUSE`. `DREDGE_SLT=a,b` runs only `a.slt` and `b.slt`.
 //!
 //! Beyond sqllogictest's format, `# exit N` before `statement error` gives the exit code, and text after
 //! `error` must be in the message. A failed statement must leave every file as it was.
@@ -51,7 +51,10 @@ fn every_file_passes_on_two_workers() {
 }
 
 fn run_files(coordinator: Option<&str>) {
-    let paths: Vec<_> = std::fs::read_dir("tests/slt").unwrap().map(|entry| entry.unwrap().path()).collect();
+    let paths: Vec<std::path::PathBuf> = match std::env::var("DREDGE_SLT") {
+        Ok(names) => names.split(',').map(|name| format!("tests/slt/{name}.slt").into()).collect(),
+        Err(_) => std::fs::read_dir("tests/slt").unwrap().map(|entry| entry.unwrap().path()).collect(),
+    };
     assert!(!paths.is_empty());
     let mut failures = Vec::new();
     for path in paths {

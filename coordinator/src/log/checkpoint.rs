@@ -205,6 +205,14 @@ pub fn write(snapshot: &Snapshot, now: i64) -> Result<()> {
     }
     let bytes = writer.into_inner()?;
     let hint = serde_json::json!({"version": snapshot.version, "size": rows, "sizeInBytes": bytes.len(), "numOfAddFiles": snapshot.files.len()});
-    snapshot.log.folder.join(&format!("{:020}.checkpoint.parquet", snapshot.version)).put(bytes.into())?;
-    snapshot.log.folder.join("_last_checkpoint").put(hint.to_string().into())
+    replace(&snapshot.log, &format!("{:020}.checkpoint.parquet", snapshot.version), bytes.into())?;
+    replace(&snapshot.log, "_last_checkpoint", hint.to_string().into())
+}
+
+/// On a local disk Spark keeps a checksum beside each file that it writes, and rejects a file that differs from it.
+fn replace(log: &Log, name: &str, bytes: Bytes) -> Result<()> {
+    if !log.folder.is_remote() {
+        log.folder.delete(&[format!(".{name}.crc")])?;
+    }
+    log.folder.join(name).put(bytes)
 }

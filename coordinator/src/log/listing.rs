@@ -54,6 +54,14 @@ impl Listing {
         self.commits.keys().next_back().max(self.checkpoints.keys().next_back()).copied()
     }
 
+    /// Of the commits. File times need not rise with the versions, so each is moved past the one before it.
+    pub fn file_times(&self) -> impl Iterator<Item = (Version, i64)> {
+        self.commits.iter().scan(i64::MIN, |last, (version, entry)| {
+            *last = entry.modified.max(*last + 1);
+            Some((*version, *last))
+        })
+    }
+
     /// The oldest version that can be rebuilt, in a listing of the whole log.
     pub fn earliest(&self) -> Option<Version> {
         if self.commits.contains_key(&0) { Some(0) } else { self.checkpoints.keys().next().copied() }

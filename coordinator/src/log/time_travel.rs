@@ -16,13 +16,8 @@ pub fn version_at(latest: &Snapshot, time: i64) -> Result<Version> {
     let enabled_at =
         properties::get(metadata, "delta.inCommitTimestampEnablementVersion").and_then(|version| version.parse().ok());
     let stamped_from = if latest.definition.has_commit_timestamps() { enabled_at.unwrap_or(0) } else { Version::MAX };
-    // File times need not rise with the versions, so each is moved past the one before it.
-    let commits = listing.commits.range(listing.earliest().unwrap_or(0).min(latest.version)..=latest.version);
-    let rising = commits.scan(i64::MIN, |last, (version, entry)| {
-        *last = entry.modified.max(*last + 1);
-        Some((*version, *last))
-    });
-    let commits: Vec<(Version, i64)> = rising.collect();
+    let readable = listing.earliest().unwrap_or(0).min(latest.version)..=latest.version;
+    let commits: Vec<(Version, i64)> = listing.file_times().filter(|(version, _)| readable.contains(version)).collect();
     let time_of = |&(version, file_time): &(Version, i64)| -> Result<i64> {
         let commit = log.commits((version >= stamped_from).then_some(version)).next().transpose()?;
         Ok(commit.and_then(|commit| commit.info()["inCommitTimestamp"].as_i64()).unwrap_or(file_time))

@@ -15,12 +15,14 @@ use serde_json::json;
 use std::sync::Arc;
 
 /// A VACUUM would delete any file below the new table that is not in its log.
-fn check_vacant(root: &Location) -> Result<()> {
+pub fn check_vacant(root: &Location) -> Result<()> {
     if root.stat()?.is_some() {
         fail!(Request, "{root} is a file, and a table needs a folder");
     }
     let entries = root.list("")?;
-    let is_foreign = |name: &&String| !name.starts_with(['_', '.']) && !name.contains(dredge_common::stats::FILE_MARK);
+    // What a killed job left may stay.
+    let marks = [dredge_common::stats::FILE_MARK, dredge_worker::write::COPY_MARK, "deletion_vector_"];
+    let is_foreign = |name: &&String| !name.starts_with(['_', '.']) && !marks.iter().any(|mark| name.contains(mark));
     match entries.iter().map(|entry| &entry.name).find(is_foreign) {
         Some(name) => {
             fail!(Request, "{root} is not a Delta table, and is not empty: it holds {name}; choose another place")

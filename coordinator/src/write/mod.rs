@@ -1,5 +1,6 @@
 //! Jobs that write the rows of a query: INSERT in all its modes, and CREATE TABLE.
 
+mod bounded;
 mod create;
 mod defaults;
 pub mod identity;
@@ -7,15 +8,17 @@ mod insert;
 mod rules;
 mod structs;
 
+pub use bounded::BOUNDED_TEXT;
+pub use create::check_vacant;
 pub use defaults::{is_computed, is_default};
-pub use rules::{BOUNDED_TEXT, DEFAULT, GENERATED, Given, NewRows};
-pub use structs::{grafted, padded, struct_functions};
+pub use rules::{DEFAULT, GENERATED, Given, NewRows};
+pub use structs::{grafted, padded};
 
 use crate::job::Planning;
 use crate::sql::Planner;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::source_as_provider;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
 use dredge_common::{Result, settings};
 use dredge_proto::{Plan, Slice, Task};
 use dredge_worker::node::DredgeExec;
@@ -31,6 +34,11 @@ const RANGE_ROW_BYTES: u64 = 8;
 /// Ends the message for rows that do not fit a table's schema.
 pub const EVOLUTION_HINT: &str = "To let the schema change, write WITH SCHEMA EVOLUTION after INSERT or MERGE, or SET \
     spark.databricks.delta.schema.autoMerge.enabled = true";
+
+/// The functions that plans for new rows call.
+pub fn struct_functions() -> impl Iterator<Item = ScalarUDF> {
+    structs::functions().into_iter().chain([bounded::function()])
+}
 
 /// Whether a statement may change its table's schema.
 pub fn evolves(planner: &Planner, is_asked: bool) -> bool {

@@ -2,12 +2,11 @@
 //! and identity columns, text lengths, invariants and CHECK constraints. (The writer itself enforces NOT NULL.)
 
 use super::identity::Identity;
-use super::{EVOLUTION_HINT, is_computed, structs};
+use super::{EVOLUTION_HINT, bounded, is_computed, structs};
 use crate::log::{Definition, properties};
 use crate::sql::{Planner, functions};
 use arrow::datatypes::{DataType, Field as ArrowField, Schema};
 use datafusion::common::{Column, DFSchema, ScalarValue};
-use datafusion::functions::expr_fn::{character_length, rpad, rtrim};
 use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::expr::Case;
 use datafusion::logical_expr::{
@@ -20,7 +19,6 @@ use std::collections::HashSet;
 /// Keys of a column's metadata.
 pub const GENERATED: &str = "delta.generationExpression";
 pub const DEFAULT: &str = "CURRENT_DEFAULT";
-pub const BOUNDED_TEXT: &str = "__CHAR_VARCHAR_TYPE_STRING";
 const INVARIANT: &str = "delta.invariants";
 
 /// Holds, for each row, the index of the [`Given`] that applies.
@@ -55,11 +53,6 @@ fn column(name: &str) -> Expr {
     Expr::Column(Column::new_unqualified(name))
 }
 
-fn length_limit(field: &Field) -> Option<(&str, i32)> {
-    let (kind, length) = field.note(BOUNDED_TEXT)?.strip_suffix(')')?.split_once('(')?;
-    Some((kind, length.parse().ok()?))
-}
-
 impl<'a> NewRows<'a> {
     pub fn new(planner: &'a Planner<'a>, table: &'a Definition) -> Result<Self> {
         let fields = &table.shape.schema.0;
@@ -82,15 +75,7 @@ impl<'a> NewRows<'a> {
             if let Some(text) = invariant.as_ref().and_then(|json| json["expression"]["expression"].as_str()) {
                 rows.require(rows.stored(text, "invariants")?, format!("a row breaks the invariant ({text})"));
             }
-            if field.note(BOUNDED_TEXT).is_some()
-                && !(length_limit(field).is_some() && fields.iter().any(|top| std::ptr::eq(top, field)))
-            {
-                fail!(
-                    Unsupported,
-                    "dredge cannot enforce a CHAR or VARCHAR length within the nested column `{}`",
-                    field.name
-                );
-            }
+            bounded::check_enforceable(field, fields.iter().any(|top| std::ptr::eq(top, field)))?;
         }
         for (position, field) in fields.iter().enumerate() {
             let own = column(&field.name.to_lowercase());
@@ -100,10 +85,6 @@ impl<'a> NewRows<'a> {
                 let equal = binary_expr(own.clone(), Operator::IsNotDistinctFrom, value.clone());
                 rows.require(equal, format!("the generated column `{}` must equal {text}", field.name));
                 rows.generated.push((position, value));
-            }
-            if let Some((kind, limit)) = length_limit(field) {
-                let fits = character_length(own.clone()).lt_eq(lit(limit));
-                rows.require(own.is_null().or(fits), format!("a value is too long for {kind}({limit})"));
             }
         }
         Ok(rows)
@@ -138,14 +119,7 @@ impl<'a> NewRows<'a> {
             if may_evolve() { Error::new(error.kind, format!("{error}\n{EVOLUTION_HINT}")) } else { error }
         };
         let value = functions::assign(value, &have, &field.name, self.data_type(position), matching).map_err(hinted)?;
-        let Some((kind, limit)) = length_limit(field) else { return Ok(value) };
-        // Spaces beyond the limit are cut off, and a CHAR is padded up to it.
-        let trimmed = rtrim(vec![value.clone()]);
-        let is_adjusted = character_length(trimmed.clone())
-            .lt_eq(lit(limit))
-            .and(lit(kind == "char").or(character_length(value.clone()).gt(lit(limit))));
-        let padded = functions::cast(rpad(vec![trimmed, lit(i64::from(limit))]), self.data_type(position))?;
-        Ok(when(is_adjusted, padded).otherwise(value)?)
+        Ok(bounded::fitted(value, field))
     }
 
     /// The same by name, with nulls for the fields that the value's structs lack.
@@ -235,7 +209,7 @@ impl<'a> NewRows<'a> {
             }
             // A cast may fail on a row that it is not meant for, but a column cannot.
             let is_uniform = |first: &Expr| {
-                givens.len() == 1
+                matches!(case, Expr::Literal(..))
                     || (matches!(first, Expr::Column(_)) && branches.iter().all(|(_, value)| **value == *first))
             };
             values.push(match branches.first() {

@@ -30,7 +30,7 @@ fn function(purpose: Purpose) -> ScalarUDF {
     Fill { purpose, signature: Signature::any(arguments, Volatility::Immutable) }.into()
 }
 
-pub fn struct_functions() -> [ScalarUDF; 2] {
+pub fn functions() -> [ScalarUDF; 2] {
     [Purpose::Pad, Purpose::Graft].map(function)
 }
 
