@@ -83,7 +83,7 @@ def prepare(project: Project, scale: float) -> int:
     """Writes the landing files, and returns the number of rows in lineitem."""
     generator = shutil.which("tpchgen-cli", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     if generator is None:
-        sys.exit("tpchgen-cli is missing: pip install -r bench/race/requirements.txt")
+        sys.exit("tpchgen-cli is missing: run this through scripts/bench pipeline")
     subprocess.run([generator, "parquet", "-s", str(scale), "--tables", "lineitem", "--output-dir", project.folder], check=True)
     (project.folder / "pipeline.yaml").write_text(PIPELINE)
     source = "parquet.`lineitem.parquet`"

@@ -1,47 +1,85 @@
 //! `dredge demo`: the three jobs, on made-up orders.
 
-use crate::output::Printer;
-use crate::progress::Display;
+use crate::output::{self, Printer};
+use crate::{encode, logs, progress};
+use dredge_common::storage::Location;
 use dredge_common::{Result, fail};
 use dredge_coordinator::log::{Snapshot, properties};
 use dredge_coordinator::sql::TableName;
-use dredge_coordinator::{Outcome, Session};
+use dredge_coordinator::{Outcome, Session, pipeline};
+use dredge_proto::api::Backfill;
 
-/// Marks a table as the demo's own, and so as safe to replace.
+/// Marks a table or a pipeline file as the demo's own, and so as safe to replace.
 const MARK: &str = "dredge.demo";
+const FILE: &str = "demo.yaml";
+const LANDING: &str = "demo-landing";
+const TABLES: [&str; 4] = ["bronze", "silver", "silver_quarantine", "gold"];
 
-const LOAD: [(&str, &str); 3] = [
-    (
-        "Sample data: two million raw orders",
-        "CREATE OR REPLACE TABLE bronze TBLPROPERTIES ('dredge.demo' = 'true') AS
+const ORDERS: &str = "
 SELECT id, pmod(xxhash64(id), 100000) AS customer, pmod(xxhash64(id + 1), 5000) AS product,
        CAST(date_add(DATE '2030-01-01', CAST(id DIV 6000 AS INT)) AS STRING) AS day,
-       pmod(xxhash64(id + 2), 20000) - 200 AS cents, 'Open' AS status
-FROM range(2000000)",
-    ),
-    (
-        "Backfill: bronze to silver",
-        "CREATE OR REPLACE TABLE silver TBLPROPERTIES ('dredge.demo' = 'true', 'delta.targetFileSize' = '1mb') AS
-SELECT id, customer, product, CAST(day AS DATE) AS day,
-       CAST(cents * 0.01 AS DECIMAL(9,2)) AS amount, lower(status) AS status
-FROM bronze WHERE cents > 0",
-    ),
-    (
-        "MERGE: recent orders ship, and new ones arrive. Old files are skipped, and unchanged columns copied",
-        "MERGE INTO silver t
-USING (SELECT id FROM range(1800000, 2050000, 10)) s ON t.id = s.id
-WHEN MATCHED THEN UPDATE SET status = 'shipped'
-WHEN NOT MATCHED THEN INSERT VALUES (s.id, s.id % 100000, s.id % 5000, DATE '2030-12-01', 9.99, 'open')",
-    ),
-];
+       pmod(xxhash64(id + 2), 20000) - 20 AS cents, 'Open' AS status
+FROM range(2000000)";
 
-const ZORDER: (&str, &str) =
-    ("Z-order: cluster by customer and product", "OPTIMIZE silver ZORDER BY (customer, product)");
+const PIPELINE: &str = "warehouse: .
+tables:
+  bronze:
+    from: {path: demo-landing, format: parquet}
+    properties: {dredge.demo: true, delta.targetFileSize: 1mb}
+  silver:
+    sql: |
+      SELECT id, customer, product, CAST(day AS DATE) AS day,
+             CAST(cents * 0.01 AS DECIMAL(9,2)) AS amount, lower(status) AS status
+      FROM bronze
+    expect:
+      - {name: positive, check: amount > 0, on_fail: quarantine}
+    properties: {dredge.demo: true, delta.targetFileSize: 1mb}
+  gold:
+    sql: SELECT day, status, count(*) AS orders, sum(amount) AS revenue FROM silver GROUP BY day, status
+    properties: {dredge.demo: true}
+";
+
+const MERGE: &str = "MERGE INTO bronze t
+USING (SELECT id FROM range(1800000, 2050000, 10)) s ON t.id = s.id
+WHEN MATCHED THEN UPDATE SET status = 'Shipped'
+WHEN NOT MATCHED THEN INSERT VALUES (s.id, s.id % 100000, s.id % 5000, '2030-12-01', 999, 'Open')";
+
+const ZORDER: &str = "OPTIMIZE silver ZORDER BY (customer, product)";
+
+/// Removes what an earlier demo has left, and refuses to touch anything else.
+fn clear(session: &mut Session, folder: &Location) -> Result<()> {
+    let file = folder.join(FILE);
+    if file.read_if_present()?.is_some_and(|text| !String::from_utf8_lossy(&text).contains(MARK)) {
+        fail!(Request, "{file} is a file that the demo did not make; give the demo another folder");
+    }
+    let mut drops = String::new();
+    for name in TABLES {
+        let root = session.locate(&TableName::Named(vec![name.into()]))?;
+        let Some(table) = Snapshot::load(&root, None)? else { continue };
+        if !properties::is_on(&table.definition.metadata, MARK) {
+            fail!(Request, "{root} is a table that the demo did not make; give the demo another folder");
+        }
+        drops += &format!("DROP TABLE {name};");
+    }
+    if drops.is_empty() { Ok(()) } else { session.run(&drops, |_, _| Ok(())) }
+}
+
+/// Writes the landing file and the pipeline's.
+fn prepare(session: &mut Session, folder: &Location) -> Result<Backfill> {
+    session.run(ORDERS, |outcome, _| {
+        let Outcome::Rows(schema, batches) = outcome else { return Ok(()) };
+        let mut upload = folder.join(LANDING).join("orders.parquet").upload()?;
+        encode::parquet(&schema, batches, &mut upload).and_then(|()| upload.finish())
+    })?;
+    folder.join(FILE).put(PIPELINE.into())?;
+    // The folder may be in a cloud, where no relative path starts.
+    let landing = serde_json::to_string(&folder.join(LANDING).to_string())?;
+    Ok(Backfill { pipeline: PIPELINE.replace(LANDING, &landing), name: FILE.into(), ..Backfill::default() })
+}
 
 /// How many files a statement about one customer has to read, and how many there are.
 fn lookup(session: &mut Session) -> Result<String> {
     let mut text = String::new();
-    let job_id = session.options.job_id.take();
     session.options.dry_run = true;
     session.run("DELETE FROM silver WHERE customer = 4242", |outcome, _| {
         if let Outcome::Job(result) = outcome {
@@ -49,36 +87,42 @@ fn lookup(session: &mut Session) -> Result<String> {
         }
         Ok(())
     })?;
-    (session.options.job_id, session.options.dry_run) = (job_id, false);
+    session.options.dry_run = false;
     Ok(text)
 }
 
-pub fn run(session: &mut Session, dir: &str, printer: &mut Printer, display: &Display) -> Result<()> {
+pub fn run(session: &mut Session, dir: &str, printer: &mut Printer) -> Result<()> {
     if session.options.dry_run {
         fail!(Request, "the demo has to write its sample data, so it has no --dry-run");
     }
-    session.options.warehouse = dir.into();
+    let folder = session.resources.stores.locate(dir)?;
+    session.options.warehouse = folder.to_string();
     session.options.tables.clear();
-    for name in ["bronze", "silver"] {
-        let root = session.locate(&TableName::Named(vec![name.into()]))?;
-        if Snapshot::load(&root, None)?.is_some_and(|table| !properties::is_on(&table.definition.metadata, MARK)) {
-            fail!(Request, "{root} is a table that the demo did not make; give the demo another folder");
-        }
-    }
+    // It starts afresh each time, and under an id its second backfill would be a repeat of the first.
+    session.options.job_id = None;
+    clear(session, &folder)?;
     let is_for_people = printer.is_for_people();
     let say = |text: String| match is_for_people {
-        true => _ = std::io::Write::write_all(&mut std::io::stdout(), format!("{text}\n").as_bytes()),
-        false => display.note(&text),
+        true => _ = output::write(format!("{text}\n").as_bytes()),
+        false => logs::note(&text),
     };
-    let mut step = |session: &mut Session, (title, sql): (&str, &str)| {
-        say(format!("\n# {title}\n\n{sql}\n"));
-        session.run(sql, |outcome, _| printer.print(outcome, sql == ZORDER.1))
-    };
-    LOAD.into_iter().try_for_each(|load| step(session, load))?;
+    say(format!(
+        "# Sample data: two million raw orders in {dir}/{LANDING}, and the pipeline {dir}/{FILE}\n\n{PIPELINE}"
+    ));
+    let request = prepare(session, &folder)?;
+    say(format!("# Backfill: bronze to silver to gold\n\ndredge backfill {dir}/{FILE}\n"));
+    pipeline::run(session, &request, |outcome, _| printer.print(outcome, false))?;
+    say(format!(
+        "\n# MERGE: recent orders ship, and new ones arrive. Old files are skipped, and unchanged columns copied\n\n{MERGE}\n"
+    ));
+    session.run(MERGE, |outcome, _| printer.print(outcome, false))?;
+    say("\n# The same backfill again: only what changed is computed\n".into());
+    pipeline::run(session, &request, |outcome, _| printer.print(outcome, false))?;
     let before = lookup(session)?;
-    step(session, ZORDER)?;
+    say(format!("\n# Z-order: cluster by customer and product\n\n{ZORDER}\n"));
+    session.run(ZORDER, |outcome, is_last| printer.print(outcome, is_last))?;
     let after = lookup(session)?;
-    display.clear();
+    progress::clear();
     say(format!("\nLooking up one customer read {before} before the Z-order, and reads {after} now."));
     say(format!("Try: dredge sql --warehouse {dir} 'SELECT status, count(*) FROM silver GROUP BY status'"));
     Ok(())

@@ -68,14 +68,19 @@ impl Session {
     /// A TABLE argument is a name as in SQL, unless it looks like a path or only a path has a table.
     pub(crate) fn table_argument(&self, text: &str) -> Result<TableName> {
         let exists = |name: &TableName| Log::new(&self.locate(name)?).exists();
-        let (address, named) =
-            (TableName::Address(text.into()), TableName::Named(text.split('.').map(String::from).collect()));
-        if let Some(inner) = text.strip_prefix("delta.`").and_then(|rest| rest.strip_suffix('`')) {
-            return Ok(TableName::Address(inner.into()));
+        let (named, address) = (TableName::from_text(text), TableName::Address(text.into()));
+        let is_folder = matches!(named, TableName::Named(_)) && !exists(&named)? && exists(&address).unwrap_or(false);
+        Ok(if is_folder { address } else { named })
+    }
+}
+
+impl TableName {
+    /// A name as in SQL, unless it looks like a path.
+    pub(crate) fn from_text(text: &str) -> Self {
+        match text.strip_prefix("delta.`").and_then(|rest| rest.strip_suffix('`')) {
+            Some(address) => Self::Address(address.into()),
+            None if text.contains(['/', ':']) || text.starts_with('.') => Self::Address(text.into()),
+            None => Self::Named(text.split('.').map(String::from).collect()),
         }
-        let is_path = text.contains(['/', ':'])
-            || text.starts_with('.')
-            || (!exists(&named)? && exists(&address).unwrap_or(false));
-        Ok(if is_path { address } else { named })
     }
 }

@@ -2,7 +2,7 @@
 warehouse: lake
 tables:
   bronze:
-    from: {path: landing, format: json}
+    from: {path: landing, format: json, schema: "id BIGINT, email STRING, amount BIGINT", on_malformed: quarantine}
     properties:
       delta.dataSkippingStatsColumns: id
       delta.enableChangeDataFeed: true

@@ -1,11 +1,6 @@
 #!/bin/sh
 # Erases one customer from every table, and then from every file.
-set -eu
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cp -R "$(dirname "$0")/." "$work"
-cd "$work"
-export DREDGE_WAREHOUSE=lake
+. "$(dirname "$0")/../start.sh"
 # Uncompressed files let grep see what they hold.
 export DREDGE_SET=spark.sql.parquet.compression.codec=uncompressed
 address=forget-me@example.org
@@ -13,16 +8,20 @@ address=forget-me@example.org
 dredge backfill pipeline.yaml
 
 echo "Delete at the top; the next run takes the rows out of every table below, the quarantine included."
-dredge sql "DELETE FROM bronze WHERE email = '$address'"
+# The log records a statement's condition, so the address is read from a file.
+printf 'email\n%s\n' "$address" > request.csv
+for table in bronze bronze_quarantine; do
+    dredge sql "DELETE FROM $table WHERE email IN (SELECT email FROM csv.\`request.csv\`)"
+done
 dredge backfill pipeline.yaml
 
 echo "Old versions, rows behind deletion vectors, change files and the landing file still hold the address:"
-for place in landing lake/bronze lake/bronze/_change_data lake/silver lake/silver_quarantine lake/gold; do
+for place in landing lake/bronze lake/bronze/_change_data lake/bronze_quarantine lake/silver lake/silver_quarantine lake/gold; do
     grep -rl "$address" "$place"
 done
 
-rm landing/orders.json
-for table in bronze silver silver_quarantine gold; do
+rm landing/orders.json request.csv
+for table in bronze bronze_quarantine silver silver_quarantine gold; do
     dredge sql "SET spark.databricks.delta.retentionDurationCheck.enabled = false;
                 REORG TABLE $table APPLY (PURGE);
                 VACUUM $table RETAIN 0 HOURS"

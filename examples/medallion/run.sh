@@ -1,11 +1,6 @@
 #!/bin/sh
 # Loads two days of orders, takes in a late file, and reprocesses one day.
-set -eu
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cp -R "$(dirname "$0")/." "$work"
-cd "$work"
-export DREDGE_WAREHOUSE=lake
+. "$(dirname "$0")/../start.sh"
 
 dredge backfill pipeline.yaml --dry-run
 dredge backfill pipeline.yaml

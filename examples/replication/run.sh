@@ -1,11 +1,6 @@
 #!/bin/sh
 # Replicates a database table from its change log, and compares the copy with an export of the original.
-set -eu
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cp -R "$(dirname "$0")/." "$work"
-cd "$work"
-export DREDGE_WAREHOUSE=lake
+. "$(dirname "$0")/../start.sh"
 
 dredge backfill pipeline.yaml
 

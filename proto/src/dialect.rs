@@ -27,4 +27,6 @@ pub struct Dialect {
     /// Of a date such as 01/02/2030.
     pub is_day_first: Option<bool>,
     pub has_decimal_comma: bool,
+    /// Of a time that names none. `None` is UTC.
+    pub time_zone: Option<String>,
 }

@@ -4,12 +4,13 @@
 //! how a row erased from the log leaves it.
 
 use super::deleted::Deleted;
+use super::history::{Changes, Gap, has_foreign_write};
 use super::screen::{Screen, condition};
 use super::sequence::{END, LATEST, START, Sequence};
 use super::{Report, Target, explain, plan_sql, quarantine, target};
 use crate::Session;
 use crate::job::{Job, Planning, identity, state};
-use crate::log::{Commit, Definition, Snapshot};
+use crate::log::{Definition, Snapshot};
 use crate::scan::Provider;
 use crate::sql::{Planner, TableName, quote};
 use datafusion::logical_expr::LogicalPlan;
@@ -60,21 +61,9 @@ enum Refresh {
     Full(String),
 }
 
-/// `None` if log clean-up has taken some of them.
-fn commits_from(table: &Snapshot, first: Version) -> Result<Option<Vec<Commit>>> {
-    match table.log.commits(first..=table.version).collect() {
-        Err(Error { kind: Kind::Missing, .. }) => Ok(None),
-        commits => commits.map(Some),
-    }
-}
-
-fn removes_rows(commit: &Commit) -> bool {
-    commit.removes().any(|remove| remove.data_change)
-}
-
 impl ApplyChanges {
     pub fn run(&self, session: &Session) -> Result<Report> {
-        super::run(session, self, &self.target, &format!("{self:?}"))
+        super::run(session, self, &self.target, 1, &format!("{self:?}"))
     }
 
     /// The table's columns, given those of the events.
@@ -145,7 +134,7 @@ impl ApplyChanges {
         let full = |reason: &str| Ok(Refresh::Full(reason.into()));
         let Some(table) = planning.snapshot.as_ref() else { return full("the table is new") };
         if self.full_refresh {
-            return full("a full refresh was asked for");
+            return full("--full-refresh");
         }
         let Some(then) = state::read::<Progress>(table, STATE)? else {
             if !table.files.is_empty() {
@@ -163,29 +152,20 @@ impl ApplyChanges {
         } else if then.definition != now.definition {
             return full("its definition, or the columns of the changes, changed");
         }
-        let (Some(own), Some(theirs)) =
-            (commits_from(table, then.next_version)?, commits_from(source, then.source_version + 1)?)
-        else {
-            return full("the history that it needs was cleaned up");
-        };
-        let is_foreign = |commit: &&Commit| {
-            commit.txns().all(|txn| txn.app_id != state::app_id(STATE))
-                && (removes_rows(commit) || commit.adds().any(|add| add.data_change))
-        };
-        if let Some(commit) = own.iter().find(is_foreign) {
-            return full(&format!("another writer changed it in version {}", commit.version));
-        } else if let Some(commit) = theirs.iter().find(|commit| removes_rows(commit)) {
-            return full(&format!("version {} of the changes updated or deleted some", commit.version));
+        match has_foreign_write(table, then.next_version, &state::app_id(STATE))? {
+            Some(false) => {}
+            Some(true) => return full("its rows were changed or restored outside the pipeline"),
+            None => return full(&format!("it {}", Gap::Cleaned.told())),
         }
-        let added: Vec<Arc<Add>> =
-            theirs.iter().flat_map(Commit::adds).filter(|add| add.data_change).cloned().collect();
-        let live: HashSet<&str> = source.files.iter().map(|add| add.path.as_str()).collect();
-        for add in added.iter().filter(|add| !live.contains(add.path.as_str())) {
-            if planning.session.resources.stores.logged(&source.log.root, &add.path)?.stat()?.is_none() {
-                return full("the files of the new changes were vacuumed");
-            }
-        }
-        Ok(if added.is_empty() { Refresh::Nothing } else { Refresh::Merge(added) })
+        let stores = &planning.session.resources.stores;
+        let gap = match Changes::read(source, then.source_version)?.map(Changes::net) {
+            Ok(changes) if changes.is_empty() => return Ok(Refresh::Nothing),
+            Ok(changes) if !changes.only_appends() => return full("events were updated or deleted"),
+            Ok(changes) if changes.is_vacuumed(source, stores)? => Gap::Vacuumed,
+            Ok(changes) => return Ok(Refresh::Merge(changes.added)),
+            Err(gap) => gap,
+        };
+        full(&format!("the table of events {}", gap.told()))
     }
 
     /// Makes [`EVENTS`] stand for those in the files that pass. A deletion often has no values to check.

@@ -2,6 +2,7 @@
 
 use super::Landing;
 use crate::Session;
+use crate::job::identity::digest;
 use crate::scan::partition_values;
 use dredge_common::schema::{Field, Schema, Type, find};
 use dredge_common::storage::{Entry, Location, encode_path};
@@ -9,6 +10,8 @@ use dredge_common::{Error, Kind, Result, fail};
 use dredge_proto::Format;
 use dredge_worker::read::{infer, text};
 use dredge_worker::side_by_side;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 
 pub struct Columns {
     /// Those that are read from the files.
@@ -17,6 +20,24 @@ pub struct Columns {
     pub table: Schema,
     /// About the new columns that are text, and perhaps should not be.
     pub doubts: Vec<String>,
+}
+
+/// The schemas of the files that were looked at last, since a pipeline asks before it loads, and inference
+/// reads every record.
+#[derive(Clone, Default)]
+pub struct Inferred(Arc<Mutex<HashMap<String, Schema>>>);
+
+impl Inferred {
+    fn replace(&self, schemas: HashMap<String, Schema>) -> HashMap<String, Schema> {
+        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), schemas)
+    }
+}
+
+/// It is no part of a request.
+impl std::fmt::Debug for Inferred {
+    fn fmt(&self, _: &mut std::fmt::Formatter) -> std::fmt::Result {
+        Ok(())
+    }
 }
 
 /// Makes `fields` hold the values of `more` too. Text whose types clash is kept as text.
@@ -130,16 +151,21 @@ impl Landing {
     fn schemas(&self, session: &Session, folder: &Location, files: &[Entry], known: &[Field]) -> Result<Vec<Schema>> {
         let resources = &session.resources;
         resources.control.begin("reading the columns", files.iter().map(|entry| entry.size).sum());
-        side_by_side(files, if folder.is_remote() { 16 } else { resources.threads }, |entry| {
+        let (earlier, columns) = (self.inferred.replace(HashMap::new()), digest(&Schema(known.to_vec()).to_json()));
+        let key = |entry: &Entry| format!("{columns} {folder}/{} {} {}", entry.name, entry.size, entry.modified);
+        let schemas = side_by_side(files, if folder.is_remote() { 16 } else { resources.threads }, |entry| {
             resources.control.check()?;
             let file = resources.stores.logged(folder, &encode_path(&entry.name))?;
-            let schema = infer::schema_in(&file, entry.size, self.format, &self.dialect, known);
+            let read = || infer::schema_in(&file, entry.size, self.format, &self.dialect, known);
+            let schema = earlier.get(&key(entry)).cloned().map_or_else(read, Ok);
             resources.control.advance(entry.size);
             // Trying again would not help, as it might with a file of a table.
             schema.map_err(
                 |error| if error.message.contains("is not Parquet") { Error::new(Kind::Data, error) } else { error },
             )
-        })
+        })?;
+        self.inferred.replace(files.iter().map(key).zip(schemas.iter().cloned()).collect());
+        Ok(schemas)
     }
 
     /// `None` if there is no table, and the files have no value that would give it a column.

@@ -1,5 +1,6 @@
 //! Where landing files are, and how to read them.
 
+use super::columns::Inferred;
 use crate::Session;
 use crate::scan::PlainFiles;
 use crate::sql::parse_schema;
@@ -45,6 +46,7 @@ pub struct Landing {
     pub(super) file_column: Option<String>,
     /// A file must fit one, unless there are none.
     patterns: Vec<glob::Pattern>,
+    pub(super) inferred: Inferred,
 }
 
 /// What editors, browsers and copying tools leave beside a file, or write before they rename it.
@@ -86,7 +88,12 @@ impl Landing {
             evolves: false,
             file_column: None,
             patterns: Vec::new(),
+            inferred: Inferred::default(),
         })
+    }
+
+    pub fn quarantines(&self) -> bool {
+        self.dialect.keeps_malformed
     }
 
     /// Takes an option by its own name, or by Spark's.

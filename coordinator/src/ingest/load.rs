@@ -2,7 +2,7 @@
 
 use super::ledger::Ledger;
 use super::screen::{MALFORMED, PATH_COLUMN, Screen};
-use super::{FILES_LEFT, Landing, Report, Target, explain, plan_sql, quarantine, target};
+use super::{FILES_LEFT, Landing, REASON, REFRESH, Report, Target, explain, failures, plan_sql, quarantine, target};
 use crate::job::{Job, JobResult, Planning};
 use crate::log::{Definition, Snapshot};
 use crate::scan::{Provider, partition_values};
@@ -12,7 +12,9 @@ use datafusion::physical_plan::ExecutionPlan;
 use dredge_common::schema::{Field, Schema, Shape, Type, find};
 use dredge_common::storage::{Entry, Location, encode_path};
 use dredge_common::{Error, Kind, Result, fail, units};
-use dredge_proto::{Add, ERROR_COLUMN, JobKind, LINE_COLUMN, Layout, NullableMap, Operation, Plan, RECORD_COLUMN};
+use dredge_proto::{
+    Add, Dialect, ERROR_COLUMN, JobKind, LINE_COLUMN, Layout, NullableMap, Operation, Plan, RECORD_COLUMN,
+};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -26,13 +28,6 @@ pub struct Ingest {
     pub landing: Landing,
     /// Replaces the table with the rows of all the files.
     pub full_refresh: bool,
-}
-
-/// What no run has loaded yet.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Pending {
-    pub files: usize,
-    pub bytes: u64,
 }
 
 /// What one commit loads. Files that land later are not its business, even if it is resumed.
@@ -63,16 +58,22 @@ fn some_of(names: &[impl AsRef<str>]) -> String {
 impl Ingest {
     /// Loads one batch, in one commit.
     pub fn run(&self, session: &Session) -> Result<Report> {
-        match super::run(session, self, &self.target, &format!("{self:?}")) {
+        self.run_batch(session, 1)
+    }
+
+    /// Under one job id, each `number` is loaded once.
+    pub fn run_batch(&self, session: &Session, number: usize) -> Result<Report> {
+        match super::run(session, self, &self.target, number, &format!("{self:?}")) {
             Err(error) if error.message == self.nothing_yet().message => {
                 let table = session.locate(&self.target.table)?.to_string();
                 let result = JobResult {
                     operation: OPERATION.into(),
                     table,
                     dry_run: session.options.dry_run,
+                    notes: [(REFRESH.into(), "none".into()), (REASON.into(), error.message)].into(),
                     ..JobResult::default()
                 };
-                Ok(Report { result, refresh: "none".into(), reason: error.message, ..Report::default() })
+                Ok(Report { result, ..Report::default() })
             }
             report => report,
         }
@@ -82,24 +83,24 @@ impl Ingest {
     pub(crate) fn concluded(&self, session: &Session, outcome: Outcome) -> Result<Outcome> {
         let Outcome::Job(result) = outcome else { return Ok(outcome) };
         let report = Report::conclude(session, &self.target, result)?;
-        if let Some(count) = report.failed.get(MALFORMED).filter(|count| **count > 0) {
+        if let Some(count) = failures(&report.result).get(MALFORMED).filter(|count| **count > 0) {
             session.warn(format!("malformed records set aside for {}: {count}", self.target.quarantine_root(session)?));
         }
         Ok(Outcome::Job(report.result))
     }
 
-    pub fn pending(&self, session: &Session) -> Result<Pending> {
+    /// How many files no run has loaded yet.
+    pub fn pending(&self, session: &Session) -> Result<usize> {
         let root = session.locate(&self.target.table)?;
-        let Listing { waiting, .. } = self.list(session, &root, Snapshot::load(&root, None)?.as_deref())?;
-        Ok(Pending { files: waiting.len(), bytes: waiting.iter().map(|entry| entry.size).sum() })
+        Ok(self.list(session, &root, Snapshot::load(&root, None)?.as_deref())?.waiting.len())
     }
 
-    /// The table's columns after the next run, if it has any by then.
+    /// The table's columns once the waiting files are loaded, if it has any by then.
     pub fn columns(&self, session: &Session) -> Result<Option<Schema>> {
         let root = session.locate(&self.target.table)?;
         let table = Snapshot::load(&root, None)?;
         let Listing { folder, waiting, .. } = self.list(session, &root, table.as_deref())?;
-        let files = &waiting[..self.batch_length(&waiting)];
+        let files = if self.landing.evolves { &waiting } else { &waiting[..self.batch_length(&waiting)] };
         Ok(self
             .landing
             .columns(session, self.lasting_columns(table.as_deref(), files), &folder, files)?
@@ -186,11 +187,12 @@ impl Ingest {
         fields.push(Field::new(LINE_COLUMN, Type::Long));
         let texts = [ERROR_COLUMN, RECORD_COLUMN].into_iter().chain(partition_columns.iter().map(String::as_str));
         fields.extend(texts.map(|name| Field::new(name, Type::String)));
+        let time_zone = Some(planner.session.settings.time_zone().into());
         let layout = Layout {
             root: batch.folder.clone(),
             schema: Schema(fields).to_json(),
             partition_columns,
-            dialect: Some(landing.dialect.clone().into()),
+            dialect: Some(Dialect { time_zone, ..landing.dialect.clone() }.into()),
             ..Layout::default()
         };
         let shape = Shape::new(&layout)?;

@@ -3,7 +3,7 @@
 //! - `load` is the job that loads files. `landing` says which and how, `ledger` remembers them, and `columns`
 //!   settles their schema.
 //! - `changes` is the job that replicates a log. `sequence` picks the events that count, and `deleted`
-//!   remembers the keys that are gone; `dredge merge` uses both.
+//!   remembers the keys that are gone; `dredge merge` uses both. `history` tells what is new in a table.
 //! - Both jobs pass their rows through `screen`, send those that fail to `quarantine`, and write by `target`.
 //!
 //! All progress is [`crate::job::state`], so it moves with the commit.
@@ -11,6 +11,7 @@
 mod changes;
 mod columns;
 mod deleted;
+pub(crate) mod history;
 mod landing;
 mod ledger;
 mod load;
@@ -21,10 +22,11 @@ mod target;
 
 pub use changes::ApplyChanges;
 pub use landing::Landing;
-pub use load::{Ingest, Pending};
-pub use screen::{Expectation, OnFail};
+pub use load::Ingest;
+pub use screen::{Expectation, OnFail, failures};
 pub(crate) use sequence::{Sequence, Sequenced};
 pub use target::Target;
+pub(crate) use target::{inherited_properties, quarantine_properties};
 
 use crate::Session;
 use crate::job::{self, Job, JobResult, identity};
@@ -35,23 +37,18 @@ use dredge_common::schema::{Schema, Shape};
 use dredge_common::storage::{Location, encode_path};
 use dredge_common::{Error, Result};
 use dredge_proto::{Add, Format, Layout, Plan};
-use std::collections::BTreeMap;
 
-/// Keys of a result's notes.
-const REFRESH: &str = "refresh";
-const REASON: &str = "reason";
-const FAILED: &str = "failed";
+/// Keys of a result's notes, and of its commit's `operationParameters`.
+pub const REFRESH: &str = "refresh";
+pub const REASON: &str = "reason";
+/// A JSON object: how many rows failed each expectation, and how many records were `malformed`.
+pub const EXPECTATIONS: &str = "expectations";
 const FILES_LEFT: &str = "filesLeft";
 
 #[derive(Debug, Clone, Default)]
 pub struct Report {
     pub result: JobResult,
-    /// `none`, `append`, `merge` or `full`.
-    pub refresh: String,
-    pub reason: String,
-    /// How many rows failed each expectation, and how many records were `malformed`.
-    pub failed: BTreeMap<String, u64>,
-    /// The batch was bounded, and another run will load more.
+    /// The batch was bounded, and another will load more.
     pub has_more: bool,
     /// Of the commit to the quarantine table.
     pub quarantine: Option<JobResult>,
@@ -60,26 +57,29 @@ pub struct Report {
 impl Report {
     /// Also moves the rows that the job set aside into their table.
     fn conclude(session: &Session, target: &Target, result: JobResult) -> Result<Self> {
-        let note = |key: &str| result.notes.get(key).cloned().unwrap_or_default();
         Ok(Self {
-            refresh: note(REFRESH),
-            reason: note(REASON),
-            failed: serde_json::from_str(&note(FAILED)).unwrap_or_default(),
-            has_more: result.notes.contains_key(FILES_LEFT) && !result.dry_run && session.options.job_id.is_none(),
+            has_more: result.notes.contains_key(FILES_LEFT) && !result.dry_run,
             quarantine: quarantine::deliver_after(session, target, &result)?,
             result,
         })
     }
 }
 
-/// Runs a job that no statement asked for.
-fn run(session: &Session, job: &dyn Job, target: &Target, request: &str) -> Result<Report> {
-    let root = session.locate(&target.table)?;
-    Report::conclude(session, target, job::run(session, &Source::default(), job, &root, 1, identity::digest(request))?)
+/// Runs a job that no statement asked for. Under one job id, each `number` applies once.
+fn run(session: &Session, job: &dyn Job, target: &Target, number: usize, request: &str) -> Result<Report> {
+    let (root, request) = (session.locate(&target.table)?, identity::digest(request));
+    Report::conclude(session, target, job::run(session, &Source::default(), job, &root, number, request)?)
+}
+
+/// Puts a fact in the result and in the commit.
+fn record(plan: &mut Plan, key: &str, text: String) {
+    plan.operation.parameters.insert(key.into(), text.clone());
+    plan.notes.insert(key.into(), text);
 }
 
 fn explain(plan: &mut Plan, refresh: &str, reason: String) {
-    plan.notes.extend([(REFRESH.into(), refresh.into()), (REASON.into(), reason)]);
+    record(plan, REFRESH, refresh.into());
+    record(plan, REASON, reason);
 }
 
 fn plan_sql(planner: &Planner, text: &str) -> Result<LogicalPlan> {

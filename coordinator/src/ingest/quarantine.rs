@@ -30,18 +30,26 @@ const SET_ASIDE: &str = "quarantined";
 const REPLACES: &str = "dredge.replaces";
 const APP_PREFIX: &str = "dredge/quarantine/";
 
+/// What an outbox does to the quarantine table.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effect {
+    Appends,
+    /// Even without rows, so that queries can read the table from the start.
+    Creates,
+    Replaces,
+}
+
 pub struct Outbox {
     writer: ArrowWriter<Vec<u8>>,
     schema: SchemaRef,
     /// Where the failing rows have each of its columns but the last.
     sources: Vec<usize>,
     rows: usize,
-    replaces: bool,
+    effect: Effect,
 }
 
 impl Outbox {
-    /// An outbox that `replaces` empties the quarantine table first.
-    pub fn new(failing: &datatypes::Schema, columns: &[Field], replaces: bool) -> Result<Self> {
+    pub fn new(failing: &datatypes::Schema, columns: &[Field], effect: Effect) -> Result<Self> {
         let free = |name: &str| {
             let mut names = std::iter::successors(Some(name.to_string()), |name| Some(format!("_{name}")));
             names.find(|name| find(columns, name).is_none()).unwrap_or_default()
@@ -58,8 +66,8 @@ impl Outbox {
             .unzip();
         fields.push(datatypes::Field::new(free("_failed_checks"), DataType::new_list(DataType::Utf8, true), true));
         let schema = Arc::new(datatypes::Schema::new(fields));
-        let writer = state_writer(schema.clone(), &[(REPLACES, &replaces.to_string())])?;
-        Ok(Self { writer, schema, sources, rows: 0, replaces })
+        let writer = state_writer(schema.clone(), &[(REPLACES, &(effect == Effect::Replaces).to_string())])?;
+        Ok(Self { writer, schema, sources, rows: 0, effect })
     }
 
     /// `failed` has the names of the checks that each row failed.
@@ -81,7 +89,7 @@ impl Outbox {
     }
 
     pub fn seal(self, planning: &Planning, plan: &mut Plan) -> Result<()> {
-        if self.rows == 0 && !self.replaces {
+        if self.rows == 0 && self.effect == Effect::Appends {
             return Ok(());
         }
         plan.notes.insert(SET_ASIDE.into(), self.rows.to_string());
@@ -94,13 +102,17 @@ pub fn clear(planning: &Planning, plan: &mut Plan) {
     state::forget(planning, plan, STATE);
 }
 
-fn has_deliveries(table: &Snapshot) -> bool {
-    table.txns.keys().any(|app| app.starts_with(APP_PREFIX))
-}
-
-/// Whether there is a quarantine table, and not another table of that name.
-pub fn is_ours(planning: &Planning, target: &Target) -> Result<bool> {
-    Ok(Snapshot::load(&target.quarantine_root(planning.session)?, None)?.is_some_and(|table| has_deliveries(&table)))
+/// For a job that `quarantines` the rows that fail, and perhaps `replaces` its table. A table that merely has
+/// the quarantine's name is never emptied.
+pub fn effect(planning: &Planning, target: &Target, quarantines: bool, replaces: bool) -> Result<Effect> {
+    if !quarantines && !replaces {
+        return Ok(Effect::Appends);
+    }
+    Ok(match Snapshot::load(&target.quarantine_root(planning.session)?, None)? {
+        None if quarantines => Effect::Creates,
+        Some(table) if replaces && table.txns.keys().any(|app| app.starts_with(APP_PREFIX)) => Effect::Replaces,
+        _ => Effect::Appends,
+    })
 }
 
 struct Delivery {
@@ -108,6 +120,7 @@ struct Delivery {
     size: u64,
     schema: Schema,
     replaces: bool,
+    properties: Vec<(String, String)>,
     txn: Txn,
 }
 
@@ -136,7 +149,8 @@ impl Job for Delivery {
             let output = table.definition.output(&planning.session.settings, planning.stem)?;
             return Ok(Plan { output, operation: operation("Append"), ..Plan::default() });
         }
-        let target = Target::new(TableName::Address(planning.root.to_string()));
+        let address = TableName::Address(planning.root.to_string());
+        let target = Target { properties: self.properties.clone(), ..Target::new(address) };
         let (mut plan, table) = target.prepare(planning, &self.schema, self.replaces)?;
         plan.operation = operation(if self.replaces { "Overwrite" } else { "Append" });
         plan.txns.push(self.txn.clone());
@@ -161,6 +175,7 @@ pub fn deliver(session: &Session, target: &Target, main: &Snapshot) -> Result<Op
             size: entry.size,
             schema: Schema::from_arrow(footer.schema().fields())?,
             replaces: notes.any(|note| note.key == REPLACES && note.value.as_deref() == Some("true")),
+            properties: target::quarantine_properties(&target.properties),
             txn: Txn {
                 app_id: format!("{APP_PREFIX}{}", main.definition.metadata.id),
                 version: token,

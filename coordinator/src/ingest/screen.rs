@@ -3,9 +3,9 @@
 //! Planning reads the rows once to find those that fail, so that their counts are in the commit, and a
 //! failure stops the job before it writes. Without expectations there is no such pass.
 
-use super::quarantine::{self, Outbox};
-use super::{FAILED, Target};
-use crate::job::Planning;
+use super::quarantine::{self, Effect, Outbox};
+use super::{EXPECTATIONS, Target, record};
+use crate::job::{JobResult, Planning};
 use crate::sql::Planner;
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::DataType;
@@ -42,6 +42,11 @@ pub(super) struct Screen {
     rows: LogicalPlan,
     /// Each with an expression that is never null.
     tests: Vec<(Expectation, Expr)>,
+}
+
+/// How many rows of a job failed each expectation.
+pub fn failures(result: &JobResult) -> BTreeMap<String, u64> {
+    result.notes.get(EXPECTATIONS).and_then(|counts| serde_json::from_str(counts).ok()).unwrap_or_default()
 }
 
 /// A condition that gives the same answer in both passes over the rows.
@@ -113,14 +118,15 @@ impl Screen {
         let flags = self.tests.iter().enumerate().map(|(number, (_, passes))| (!passes.clone()).alias(flag(number)));
         let own = self.rows.schema().columns().into_iter().map(Expr::Column);
         let any = disjunction((0..self.tests.len()).map(|number| ident(flag(number))));
-        let replaces = replaces && quarantine::is_ours(planning, target)?;
-        if any.is_none() && !replaces {
+        let quarantines = self.tests.iter().any(|(test, _)| test.on_fail == OnFail::Quarantine);
+        let effect = quarantine::effect(planning, target, quarantines, replaces)?;
+        if any.is_none() && effect == Effect::Appends {
             return Ok(());
         }
         let failing =
             LogicalPlanBuilder::from(self.rows.clone()).project(own.chain(flags))?.filter(any.unwrap_or(lit(false)))?;
         let failing = planning.planner.engine.physical(&failing.build()?)?;
-        let mut outbox = Outbox::new(&failing.schema(), columns, replaces)?;
+        let mut outbox = Outbox::new(&failing.schema(), columns, effect)?;
         let mut counts: BTreeMap<&str, usize> = self.tests.iter().map(|(test, _)| (test.name.as_str(), 0)).collect();
         for batch in planning.planner.engine.batches(failing)? {
             let batch = batch?;
@@ -142,7 +148,9 @@ impl Screen {
             let failed = is_set_aside.values().set_indices().map(failed).collect();
             outbox.add(planning, &arrow::compute::filter_record_batch(&batch, &is_set_aside)?, failed)?;
         }
-        plan.notes.insert(FAILED.into(), serde_json::to_string(&counts)?);
+        if !counts.is_empty() {
+            record(plan, EXPECTATIONS, serde_json::to_string(&counts)?);
+        }
         outbox.seal(planning, plan)
     }
 }

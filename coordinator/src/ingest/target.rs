@@ -26,6 +26,22 @@ pub struct Target {
     pub expect: Vec<Expectation>,
 }
 
+/// Those that outlast a change of the table's columns, since they name none.
+pub fn inherited_properties(old: Option<&Definition>) -> Vec<(String, String)> {
+    let lasts = |(name, value): &(String, String)| {
+        properties::checked_name(name, value).is_ok()
+            && !name.starts_with(properties::CONSTRAINT_PREFIX)
+            && name != "delta.dataSkippingStatsColumns"
+    };
+    let all = old.iter().flat_map(|old| &old.metadata.configuration);
+    all.filter_map(|(name, value)| Some((name.clone(), value.clone()?))).filter(lasts).collect()
+}
+
+/// A quarantine holds the same kind of data as its table, but its rows need not meet the constraints.
+pub fn quarantine_properties(declared: &[(String, String)]) -> Vec<(String, String)> {
+    declared.iter().filter(|(name, _)| !name.starts_with(properties::CONSTRAINT_PREFIX)).cloned().collect()
+}
+
 impl Target {
     pub fn new(table: TableName) -> Self {
         let (partition_by, cluster_by, properties, expect) = Default::default();
@@ -44,15 +60,7 @@ impl Target {
 
     fn creation(&self, columns: &Schema, old: Option<&Definition>) -> Create {
         // Headers have spaces in their names, which only a mapped table allows.
-        let is_odd = |field: &&Field| field.name.contains(|c| " ,;{}()\n\t=".contains(c));
-        let mapping =
-            columns.all_fields().iter().any(is_odd).then(|| ("delta.columnMapping.mode".into(), "name".into()));
-        let kept = old.iter().flat_map(|old| &old.metadata.configuration).filter_map(|(name, value)| {
-            let is_settable = properties::checked_name(name, value.as_ref()?).is_ok();
-            let is_of_old_columns =
-                name.starts_with(properties::CONSTRAINT_PREFIX) || name == "delta.dataSkippingStatsColumns";
-            Some((name.clone(), value.clone()?)).filter(|_| is_settable && !is_of_old_columns)
-        });
+        let mapping = columns.check_names(false).is_err().then(|| ("delta.columnMapping.mode".into(), "name".into()));
         Create {
             table: self.table.clone(),
             if_exists: if old.is_some() { IfExists::Replace } else { IfExists::Fail },
@@ -60,7 +68,7 @@ impl Target {
             partition_by: self.partition_by.clone(),
             cluster_by: self.cluster_by.clone(),
             comment: self.comment.clone().or_else(|| old?.metadata.description.clone()),
-            properties: kept.chain(mapping).chain(self.properties.clone()).collect(),
+            properties: inherited_properties(old).into_iter().chain(mapping).chain(self.properties.clone()).collect(),
             query: None,
         }
     }

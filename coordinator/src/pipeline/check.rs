@@ -16,9 +16,6 @@ use dredge_common::{Error, Kind, Result, fail};
 use dredge_proto::Layout;
 use std::collections::{HashMap, HashSet};
 
-/// Parquet readers stumble over these in a name, unless columns are mapped.
-const NEEDS_MAPPING: &str = " ,;{}()\n\t=";
-
 /// By address, the columns that tables will have once the run is over. Those of a table that still
 /// waits for its first file are unknown, and so are those below it.
 pub type Columns = HashMap<String, Schema>;
@@ -51,17 +48,10 @@ fn check_names(table: &Table, columns: &Schema) -> Result<()> {
         .properties
         .iter()
         .any(|(name, mode)| name == "delta.columnMapping.mode" && !mode.eq_ignore_ascii_case("none"));
-    for (position, field) in columns.0.iter().enumerate() {
-        let name = &field.name;
-        if find(&columns.0, name) != Some(position) {
-            fail!(Request, "the query has two columns called `{name}`; rename one with AS");
-        } else if !is_mapped && name.contains(|c| NEEDS_MAPPING.contains(c)) {
-            fail!(Request, "`{name}` cannot name a column; give it a name with AS");
-        } else if table.quarantines() && name.eq_ignore_ascii_case(FAILED_COLUMN) {
-            fail!(Request, "the quarantine table needs the name `{name}` for itself; rename that column with AS");
-        }
+    if table.quarantines() && find(&columns.0, FAILED_COLUMN).is_some() {
+        fail!(Request, "the quarantine table needs the name `{FAILED_COLUMN}` for itself; rename that column with AS");
     }
-    Ok(())
+    columns.check_names(is_mapped)
 }
 
 impl Checker<'_> {

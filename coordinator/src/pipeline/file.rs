@@ -61,13 +61,9 @@ pub fn values(texts: &[Text]) -> Vec<String> {
     texts.iter().map(|text| text.value.clone()).collect()
 }
 
-fn named(name: &str) -> TableName {
-    TableName::Named(name.split('.').map(String::from).collect())
-}
-
 impl Table {
     pub fn table_name(&self) -> TableName {
-        named(&self.name.value)
+        TableName::from_text(&self.name.value)
     }
 
     pub fn quarantine_name(&self) -> String {
@@ -75,12 +71,18 @@ impl Table {
     }
 
     pub fn quarantine_table(&self) -> TableName {
-        named(&self.quarantine_name())
+        TableName::from_text(&self.quarantine_name())
     }
 
-    /// Whether rows may be set aside. An ingest table may also do so for malformed records.
+    /// Whether rows may be set aside.
     pub fn quarantines(&self) -> bool {
-        self.expect.iter().any(|check| matches!(check.on_fail, OnFail::Quarantine))
+        self.expect.iter().any(|check| check.on_fail == OnFail::Quarantine)
+            || matches!(&self.kind, TableKind::Ingest(landing) if landing.quarantines())
+    }
+
+    /// Whether its files are to be clustered.
+    pub fn is_ordered(&self) -> bool {
+        !self.zorder_by.is_empty() || !self.cluster_by.is_empty()
     }
 
     pub fn expectations(&self) -> Vec<Expectation> {
@@ -188,11 +190,7 @@ fn landing(document: &Document, key: &Text, node: &Node) -> Result<TableKind> {
 fn change_log(document: &Document, key: &Text, node: &Node) -> Result<(TableKind, Vec<Reference>)> {
     let entries = document.known_entries(key, node, &CHANGE_KEYS)?;
     let from = document.required(key, &entries, "from")?;
-    let name = match from.value.strip_prefix("delta.`").and_then(|rest| rest.strip_suffix('`')) {
-        Some(address) => TableName::Address(address.into()),
-        None if from.value.contains(['/', ':']) => TableName::Address(from.value.clone()),
-        None => named(&from.value),
-    };
+    let name = TableName::from_text(&from.value);
     let changes = ChangeLog {
         keys: document.names(&entries, "keys")?,
         sequence_by: document.required(key, &entries, "sequence_by")?,

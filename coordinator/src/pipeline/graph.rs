@@ -1,6 +1,6 @@
 //! Which table feeds which. Tables are told apart by their addresses, however the SQL names them.
 
-use super::file::{Pipeline, Table, TableKind};
+use super::file::{Pipeline, Table};
 use crate::Session;
 use crate::log::Log;
 use dredge_common::settings::suggestion;
@@ -71,8 +71,7 @@ impl<'a> Graph<'a> {
         for (index, table) in pipeline.tables.iter().enumerate() {
             let locate = |name| session.locate(&name).map_err(|error| document.placed(table.name.line, error));
             let (root, quarantine) = (locate(table.table_name())?, locate(table.quarantine_table())?);
-            let has_quarantine = table.quarantines() || matches!(table.kind, TableKind::Ingest(_));
-            for place in std::iter::once(&root).chain(has_quarantine.then_some(&quarantine)) {
+            for place in std::iter::once(&root).chain(table.quarantines().then_some(&quarantine)) {
                 if let Some(other) = writers.insert(place.resolved(), index) {
                     let (own, other) = (&table.name, &pipeline.tables[other].name);
                     let message = format!(

@@ -21,7 +21,7 @@ pub struct Lull(Mutex<HashMap<usize, Heads>>);
 pub fn heads(run: &Run, index: usize, session: &Session) -> Result<Option<Heads>> {
     let vertex = &run.graph.vertices[index];
     let is_hidden = match &vertex.table.kind {
-        TableKind::Ingest(landing) => step::ingest(run, index, landing)?.pending(session)?.files > 0,
+        TableKind::Ingest(landing) => step::ingest(run, index, landing)?.pending(session)? > 0,
         TableKind::Sql(sql) => {
             Source::single(&sql.value)?.words().any(|word| ["parquet", "csv", "json"].contains(&&*word))
         }

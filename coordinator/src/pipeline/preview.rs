@@ -5,10 +5,11 @@
 
 use super::check::Columns;
 use super::file::TableKind;
-use super::refresh::{Forecast, Input, Part, REBUILT_NOTE, Shared, has_same_columns};
+use super::refresh::{Forecast, Input, Part, Shared, has_same_columns};
 use super::report::{NAME, REASON, REFRESH, note, noted};
 use super::step::{self, Step, idle};
 use super::{Run, Take};
+use crate::ingest::history::REBUILT_NOTE;
 use crate::job::JobResult;
 use crate::log::Snapshot;
 use crate::{Outcome, Session};
@@ -62,10 +63,8 @@ impl Previewer<'_> {
             };
             let mut input = match (Snapshot::load(&edge.root, None)?.filter(fits), columns) {
                 (Some(table), _) => Input::of(&edge.name, table, edge.is_direct),
-                (None, Some(columns)) if forecast != Forecast::Nothing => {
-                    Input::foreseen(&edge.name, &edge.root, columns)?
-                }
-                (None, _) => return Ok(idle(vertex, "none", format!("{} has no rows yet", edge.name))),
+                (None, Some(columns)) => Input::foreseen(&edge.name, &edge.root, columns)?,
+                (None, None) => return Ok(idle(vertex, "none", format!("{} has no rows yet", edge.name))),
             };
             input.forecast = if input.snapshot.is_some() { forecast } else { Forecast::Rebuild };
             inputs.push(input);
@@ -73,10 +72,8 @@ impl Previewer<'_> {
         let above = || vertex.upstream().filter_map(|above| self.results.get(&above));
         let expected = inputs.iter().map(|input| input.forecast).find(|forecast| *forecast != Forecast::Nothing);
         let mut result = match (&vertex.table.kind, expected) {
-            (TableKind::Ingest(landing), _) => step::result_of(&step::ingest(self.run, index, landing)?.run(session)?)?,
-            (TableKind::Changes(log), None) => {
-                step::result_of(&step::apply_changes(self.run, index, log).run(session)?)?
-            }
+            (TableKind::Ingest(landing), _) => step::ingest(self.run, index, landing)?.run(session)?.result,
+            (TableKind::Changes(log), None) => step::apply_changes(self.run, index, log).run(session)?.result,
             (TableKind::Changes(_), Some(expected)) => {
                 let name = &inputs[0].name;
                 match expected == Forecast::Appends

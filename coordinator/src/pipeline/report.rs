@@ -1,14 +1,11 @@
 //! What a backfill adds to the result of each of its jobs.
 
 use crate::job::JobResult;
-use std::collections::BTreeMap;
 
-/// Keys of [`JobResult::notes`].
+pub use crate::ingest::{EXPECTATIONS, REASON, REFRESH};
+
+/// The key of a table's name in [`JobResult::notes`].
 pub const NAME: &str = "name";
-pub const REFRESH: &str = "refresh";
-pub const REASON: &str = "reason";
-/// A JSON object: how many rows failed each expectation.
-pub const EXPECTATIONS: &str = "expectations";
 
 /// The columns that a result has beyond those of any job, if it is a backfill's.
 pub fn columns(result: &JobResult) -> Vec<(&'static str, Option<&str>)> {
@@ -23,8 +20,4 @@ pub fn noted(mut result: JobResult, notes: impl IntoIterator<Item = (&'static st
 
 pub fn note<'a>(result: &'a JobResult, name: &str) -> &'a str {
     result.notes.get(name).map_or("", String::as_str)
-}
-
-pub fn failures(result: &JobResult) -> BTreeMap<String, u64> {
-    serde_json::from_str(note(result, EXPECTATIONS)).unwrap_or_default()
 }

@@ -106,9 +106,9 @@ impl<'a> Scheduler<'a> {
                     let (own, follows_slice) =
                         (resources.control.clone(), inputs(index).any(|above| pass.done[&above].is_sliced));
                     let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
-                    match thread
-                        .spawn_scoped(scope, move || perform(run, index, follows_slice, resources, work, sender))
-                    {
+                    let span = tracing::Span::current();
+                    let job = move || span.in_scope(|| perform(run, index, follows_slice, resources, work, sender));
+                    match thread.spawn_scoped(scope, job) {
                         Ok(_) => _ = running.insert(index, own),
                         Err(error) => pass.failed.push((index, error.into())),
                     }

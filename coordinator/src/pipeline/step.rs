@@ -4,10 +4,10 @@ use super::Run;
 use super::file::{ChangeLog, TableKind, values};
 use super::graph::Vertex;
 use super::refresh::{Input, Part, Refresh, Shared};
-use super::report::{self, EXPECTATIONS, NAME, REASON, REFRESH, noted};
+use super::report::{self, NAME, REASON, REFRESH, noted};
 use super::upkeep;
 use crate::Session;
-use crate::ingest::{ApplyChanges, Ingest, Landing, OnFail, Report, Target};
+use crate::ingest::{ApplyChanges, Ingest, Landing, OnFail, Report, Target, failures};
 use crate::job::JobResult;
 use crate::log::Snapshot;
 use crate::sql::TableName;
@@ -77,13 +77,6 @@ pub fn apply_changes(run: &Run, index: usize, log: &ChangeLog) -> ApplyChanges {
     }
 }
 
-/// The result of a job of `crate::ingest`, in a backfill's terms.
-pub fn result_of(report: &Report) -> Result<JobResult> {
-    let failed = (!report.failed.is_empty()).then(|| serde_json::to_string(&report.failed)).transpose()?;
-    let notes = [(REFRESH, report.refresh.clone()), (REASON, report.reason.clone())];
-    Ok(noted(report.result.clone(), notes.into_iter().chain(failed.map(|failed| (EXPECTATIONS, failed)))))
-}
-
 /// For a table that has no job to run.
 pub fn idle(vertex: &Vertex, refresh: &str, reason: String) -> JobResult {
     let result = JobResult { operation: "WRITE".into(), table: vertex.root.to_string(), ..JobResult::default() };
@@ -143,29 +136,29 @@ impl<'a> Step<'a> {
                 }
             }
             TableKind::Changes(log) => {
-                self.loaded(session, apply_changes(self.run, self.index, log).run(session)?, &mut done)?
+                self.loaded(session, apply_changes(self.run, self.index, log).run(session)?, &mut done)
             }
             TableKind::Ingest(landing) => {
-                let mut job = ingest(self.run, self.index, landing)?;
-                self.loaded(session, job.run(session)?, &mut done)?;
-                while done.has_more && self.run.interval.is_none() {
-                    job.full_refresh = false;
-                    self.loaded(session, job.run(session)?, &mut done)?;
+                let job = ingest(self.run, self.index, landing)?;
+                for number in 1.. {
+                    self.loaded(session, job.run_batch(session, number)?, &mut done);
+                    if !done.has_more || self.run.interval.is_some() {
+                        break;
+                    }
                 }
             }
         }
         Ok(done)
     }
 
-    fn loaded(&self, session: &Session, report: Report, done: &mut Done) -> Result<()> {
+    fn loaded(&self, session: &Session, report: Report, done: &mut Done) {
         done.has_more = report.has_more;
-        self.finish(session, result_of(&report)?, done);
+        self.finish(session, report.result, done);
         report.quarantine.into_iter().for_each(|result| self.set_aside(result));
-        Ok(())
     }
 
     fn finish(&self, session: &Session, result: JobResult, done: &mut Done) {
-        let (vertex, failures) = (self.vertex(), report::failures(&result));
+        let (vertex, failures) = (self.vertex(), failures(&result));
         for check in vertex.table.expect.iter().filter(|check| matches!(check.on_fail, OnFail::Warn)) {
             if let Some(rows) = failures.get(&check.name).filter(|rows| **rows > 0) {
                 session.warn(format!("{}: rows that fail the expectation `{}`: {rows}", vertex.name(), check.name));

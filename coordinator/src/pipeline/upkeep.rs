@@ -2,7 +2,7 @@
 
 use super::file::{TableKind, values};
 use super::graph::Vertex;
-use super::refresh::statements::{address, assignments, paths};
+use super::refresh::statements::{Part, address, assignments, paths};
 use super::report::{NAME, REASON, REFRESH, noted};
 use crate::job::JobResult;
 use crate::log::{Definition, Snapshot, properties};
@@ -55,39 +55,65 @@ fn has(table: &Definition, name: &str, value: &str) -> bool {
     }
 }
 
-/// Gives an existing table the declared properties and clustering columns. What the pipeline does not
-/// mention stays as it is.
+/// Properties that the pipeline does not mention stay as they are.
+fn set_properties(
+    session: &mut Session,
+    table: &Snapshot,
+    name: &str,
+    declared: &[(String, String)],
+) -> Result<Option<JobResult>> {
+    let missing = declared.iter().filter(|(name, value)| !has(&table.definition, name, value));
+    let missing = assignments(missing.map(|(name, value)| (name, value)));
+    if missing.is_empty() {
+        return Ok(None);
+    }
+    let sql = format!("ALTER TABLE {} SET TBLPROPERTIES ({missing})", address(&table.log.root));
+    run(session, &sql, name, "properties changed")
+}
+
+fn is_same(own: &[String], wanted: &[String]) -> bool {
+    own.join(",").to_lowercase() == wanted.join(",").to_lowercase()
+}
+
+fn set_clustering(session: &mut Session, table: &Snapshot, vertex: &Vertex) -> Result<Option<JobResult>> {
+    let (definition, wanted) = (&table.definition, values(&vertex.table.cluster_by));
+    let own: Vec<String> = definition.clustering.iter().map(|path| definition.shape.logical_name(path)).collect();
+    // A table that lacks the columns, or has partitions, gets its clustering when it is rebuilt.
+    let fits = definition.metadata.partition_columns.is_empty()
+        && wanted.iter().all(|name| definition.shape.resolve(&name.split('.').collect::<Vec<_>>()).is_ok());
+    if !fits || !vertex.table.is_ordered() || is_same(&own, &wanted) {
+        return Ok(None);
+    }
+    let columns = if wanted.is_empty() { "NONE".into() } else { format!("({})", paths(&wanted)) };
+    run(
+        session,
+        &format!("ALTER TABLE {} CLUSTER BY {columns}", address(&vertex.root)),
+        vertex.name(),
+        "cluster_by changed",
+    )
+}
+
+/// Gives a table that exists, and its quarantine, the declared properties and clustering columns.
 pub fn alter(session: &mut Session, vertex: &Vertex) -> Result<Vec<JobResult>> {
-    let (table, root) = (vertex.table, address(&vertex.root));
+    let (table, name) = (vertex.table, vertex.name());
     let follows_partitioning = matches!(table.kind, TableKind::Sql(_)) || table.partition_by.is_empty();
-    if table.properties.is_empty() && table.cluster_by.is_empty() && follows_partitioning {
+    if table.properties.is_empty() && !table.is_ordered() && follows_partitioning {
         return Ok(Vec::new());
     }
-    let Some(snapshot) = Snapshot::load(&vertex.root, None)? else { return Ok(Vec::new()) };
-    let definition = &snapshot.definition;
-    let is_same = |own: &[String], wanted: &[String]| own.join(",").to_lowercase() == wanted.join(",").to_lowercase();
-    let partitions = &definition.metadata.partition_columns;
-    if !follows_partitioning && !is_same(partitions, &values(&table.partition_by)) {
-        let name = vertex.name();
+    let Some(own) = Snapshot::load(&vertex.root, None)? else { return Ok(Vec::new()) };
+    if !follows_partitioning && !is_same(&own.definition.metadata.partition_columns, &values(&table.partition_by)) {
         session.warn(format!("{name} keeps its old partitions until it is run with --full-refresh --select {name}"));
     }
-    let mut results = Vec::new();
-    let missing = table.properties.iter().filter(|(name, value)| !has(definition, name, value));
-    let missing = assignments(missing.map(|(name, value)| (name, value)));
-    if !missing.is_empty() {
-        let sql = format!("ALTER TABLE {root} SET TBLPROPERTIES ({missing})");
-        results.extend(run(session, &sql, vertex.name(), "properties changed")?);
+    let mut results =
+        vec![set_properties(session, &own, name, &table.properties)?, set_clustering(session, &own, vertex)?];
+    let shared = Part::Quarantined.properties(table);
+    if table.quarantines()
+        && !shared.is_empty()
+        && let Some(quarantine) = Snapshot::load(&vertex.quarantine, None)?
+    {
+        results.push(set_properties(session, &quarantine, &table.quarantine_name(), &shared)?);
     }
-    let clustering: Vec<String> =
-        definition.clustering.iter().map(|path| definition.shape.logical_name(path)).collect();
-    let wanted = values(&table.cluster_by);
-    // A table that lacks the columns, or has partitions, gets its clustering when it is rebuilt.
-    let fits = wanted.iter().all(|name| definition.shape.resolve(&name.split('.').collect::<Vec<_>>()).is_ok());
-    if !wanted.is_empty() && !is_same(&clustering, &wanted) && fits && partitions.is_empty() {
-        let sql = format!("ALTER TABLE {root} CLUSTER BY ({})", paths(&wanted));
-        results.extend(run(session, &sql, vertex.name(), "cluster_by changed")?);
-    }
-    Ok(results)
+    Ok(results.into_iter().flatten().collect())
 }
 
 fn is_crowded(session: &Session, table: &Snapshot) -> Result<bool> {
@@ -103,7 +129,7 @@ fn is_crowded(session: &Session, table: &Snapshot) -> Result<bool> {
 
 /// Whether [`optimize`] may have anything to do.
 pub fn is_wanted(vertex: &Vertex, occasion: Occasion) -> bool {
-    occasion != Occasion::End || !(vertex.table.zorder_by.is_empty() && vertex.table.cluster_by.is_empty())
+    occasion != Occasion::End || vertex.table.is_ordered()
 }
 
 /// OPTIMIZE rewrites only what is new, and changes no row, so it causes no work below.
@@ -117,7 +143,7 @@ pub fn optimize(session: &mut Session, vertex: &Vertex, occasion: Occasion) -> R
         if is_due { run(session, &format!("OPTIMIZE {}{order}", address(root)), name, reason) } else { Ok(None) }
     };
     let table = vertex.table;
-    let own = rewrite(&vertex.root, vertex.name(), &values(&table.zorder_by), is_wanted(vertex, Occasion::End))?;
+    let own = rewrite(&vertex.root, vertex.name(), &values(&table.zorder_by), table.is_ordered())?;
     let aside = table.quarantines().then(|| rewrite(&vertex.quarantine, &table.quarantine_name(), &[], false));
     Ok(own.into_iter().chain(aside.transpose()?.flatten()).collect())
 }

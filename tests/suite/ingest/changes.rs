@@ -4,7 +4,7 @@ use super::{columns, expectation, named, state_files};
 use crate::sandbox::Sandbox;
 use dredge_common::Result;
 use dredge_coordinator::Outcome;
-use dredge_coordinator::ingest::{ApplyChanges, OnFail, Target};
+use dredge_coordinator::ingest::{ApplyChanges, OnFail, Target, failures};
 use dredge_coordinator::job::JobResult;
 use dredge_proto::api::{Merge, SubmitRequest, submit_request::Command};
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -71,7 +71,10 @@ fn late_and_repeated_events_add_up_like_ordered_ones() {
                 )
             };
             sandbox.job(&format!("INSERT INTO log VALUES {}", (0..7).map(event).collect::<Vec<_>>().join(", ")));
-            assert_eq!(job.run(&sandbox.session).unwrap().refresh, if batch == 0 { "full" } else { "merge" });
+            assert_eq!(
+                job.run(&sandbox.session).unwrap().result.notes["refresh"],
+                if batch == 0 { "full" } else { "merge" }
+            );
             assert_eq!(sandbox.rows("SELECT * FROM t"), expected(&events, keeps_history), "seed {seed}, batch {batch}");
         }
         assert_eq!(state_files(&sandbox, "t").len(), 2);
@@ -97,7 +100,7 @@ fn anything_but_new_events_rebuilds_and_optimize_is_no_work() {
         sandbox.job(statement);
         let report = apply(false).run(&sandbox.session).unwrap();
         assert_eq!(
-            (report.refresh.as_str(), report.result.version.is_some()),
+            (report.result.notes["refresh"].as_str(), report.result.version.is_some()),
             (refresh, refresh != "none"),
             "{statement}"
         );
@@ -116,7 +119,7 @@ fn expectations_spare_deletions_and_an_erasure_reaches_the_quarantine() {
     job.target.expect = vec![expectation("positive", "n > 0", OnFail::Quarantine)];
     job.run(&sandbox.session).unwrap();
     sandbox.job("INSERT INTO log VALUES (1, 2, NULL, 'D'), (2, 2, -1, 'U')");
-    assert_eq!(job.run(&sandbox.session).unwrap().failed["positive"], 1);
+    assert_eq!(failures(&job.run(&sandbox.session).unwrap().result)["positive"], 1);
     assert_eq!(sandbox.rows("SELECT * FROM t"), ["2 1 5"]);
     assert_eq!(sandbox.rows("SELECT * FROM t_quarantine"), ["2 2 -1 U [positive]"]);
     sandbox.job("DELETE FROM log WHERE id = 2");

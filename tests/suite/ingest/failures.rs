@@ -3,59 +3,12 @@
 use super::changes::{apply, merge};
 use super::{ingest, land, state_files};
 use crate::sandbox::{Sandbox, resources};
-use bytes::Bytes;
-use dredge_common::storage::{Entry, Memory, Put, Storage, Stores, Upload};
+use crate::watched::Watched;
+use dredge_common::storage::{Memory, Storage, Stores};
 use dredge_common::{Error, Kind, Result};
 use dredge_coordinator::Options;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-
-/// Calls a function before each change to its files, with the change's number, unless it is a data file's.
-struct Watched {
-    files: Memory,
-    changes: Arc<AtomicUsize>,
-    before: Box<dyn Fn(usize) -> Result<()> + Send + Sync>,
-}
-
-impl Watched {
-    fn changing(&self) -> Result<&Memory> {
-        (self.before)(self.changes.fetch_add(1, SeqCst)).map(|()| &self.files)
-    }
-}
-
-impl Storage for Watched {
-    fn read(&self, key: &str) -> Result<Bytes> {
-        self.files.read(key)
-    }
-
-    fn read_ranges(&self, key: &str, ranges: &[std::ops::Range<u64>]) -> Result<Vec<Bytes>> {
-        self.files.read_ranges(key, ranges)
-    }
-
-    fn stat(&self, key: &str) -> Result<Option<Entry>> {
-        self.files.stat(key)
-    }
-
-    fn list(&self, folder: &str, after: &str) -> Result<Vec<Entry>> {
-        self.files.list(folder, after)
-    }
-
-    fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
-        self.files.put(key, bytes)
-    }
-
-    fn put_if_absent(&self, key: &str, bytes: Bytes) -> Result<Put> {
-        self.changing()?.put_if_absent(key, bytes)
-    }
-
-    fn upload(&self, key: &str) -> Result<Box<dyn Upload>> {
-        self.files.upload(key)
-    }
-
-    fn delete(&self, keys: &[String]) -> Result<()> {
-        self.changing()?.delete(keys)
-    }
-}
 
 fn on(store: impl Storage + 'static) -> Sandbox {
     let stores = Stores::default();
@@ -68,9 +21,12 @@ fn on(store: impl Storage + 'static) -> Sandbox {
 fn at_each_change(meddle: fn(&Memory, bool) -> Result<()>, case: impl Fn(&mut Sandbox, Sandbox)) {
     for first in 0.. {
         let (files, changes) = (Memory::default(), Arc::new(AtomicUsize::new(0)));
-        let shared = files.clone();
-        let before = Box::new(move |change| if change < first { Ok(()) } else { meddle(&shared, change == first) });
-        case(&mut on(files.clone()), on(Watched { files, changes: changes.clone(), before }));
+        let (shared, counter) = (files.clone(), changes.clone());
+        let before = Box::new(move |_: &[String]| match counter.fetch_add(1, SeqCst) {
+            change if change < first => Ok(()),
+            change => meddle(&shared, change == first),
+        });
+        case(&mut on(files.clone()), on(Watched { files, before }));
         if changes.load(SeqCst) <= first {
             return assert!(first > 0);
         }
@@ -152,9 +108,9 @@ fn an_insert_does_not_slip_past_a_rivals_deletion() {
     let rival = |files: &Memory| merge(&mut on(files.clone()), "rival.csv", "id,seq,op\na,5,D").map(drop);
     let files = Memory::default();
     on(files.clone()).job("CREATE TABLE t (id STRING, seq INT)");
-    let shared = files.clone();
-    let before = Box::new(move |change| if change == 0 { rival(&shared) } else { Ok(()) });
-    let mut slow = on(Watched { files, changes: Arc::default(), before });
+    let (shared, changes) = (files.clone(), AtomicUsize::new(0));
+    let before = Box::new(move |_: &[String]| if changes.fetch_add(1, SeqCst) == 0 { rival(&shared) } else { Ok(()) });
+    let mut slow = on(Watched { files, before });
     merge(&mut slow, "slow.csv", "id,seq,op\na,3,U\nb,3,U").unwrap();
     assert_eq!(slow.rows("SELECT * FROM t"), ["b 3"]);
 }

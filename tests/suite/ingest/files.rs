@@ -76,6 +76,16 @@ fn json_is_read_however_it_was_saved() {
 }
 
 #[test]
+fn a_time_without_a_zone_is_in_the_sessions() {
+    let mut sandbox = Sandbox::in_memory();
+    let times = ["2030-07-01 12:00:00", "1.7.2030 12:00", "2030-07-01T10:00:00Z", "1 Jul 2030 11:00+01:00"];
+    land(&sandbox, "a.csv", format!("at,wall\n{}", times.map(|time| format!("{time},2030-07-01 12:00\n")).concat()));
+    sandbox.job("SET TIME ZONE 'Europe/Paris'");
+    ingest(&sandbox, "csv", &[("schema", "at TIMESTAMP, wall TIMESTAMP_NTZ")]).run(&sandbox.session).unwrap();
+    assert_eq!(sandbox.rows("SELECT hour(at), hour(wall) FROM t"), ["12 12"; 4]);
+}
+
+#[test]
 fn gzip_is_read_and_a_cut_one_is_never_loaded_in_part() {
     // One stored block.
     let gzip = [&b"\x1f\x8b\x08\0\0\0\0\0\0\x03\x01\x04\0\xfb\xff"[..], b"n\n7\n", b"\xd0\x93\xf8\x87", b"\x04\0\0\0"]

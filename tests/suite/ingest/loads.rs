@@ -15,7 +15,7 @@ fn copy(sandbox: &Sandbox, rest: &str) -> String {
 fn each_file_is_loaded_once_through_log_clean_up() {
     let mut sandbox = Sandbox::in_memory();
     let job = ingest(&sandbox, "csv", &[("file_column", "Origin")]);
-    assert_eq!(job.run(&sandbox.session).unwrap().refresh, "none");
+    assert_eq!(job.run(&sandbox.session).unwrap().result.notes["refresh"], "none");
     for ignored in ["_SUCCESS", ".a.csv.crc", "a.csv.part", "~$a.csv"] {
         land(&sandbox, ignored, "id\n99");
     }
@@ -40,12 +40,12 @@ fn batches_are_bounded_and_a_dry_run_writes_nothing() {
     (0..5).for_each(|id| land(&sandbox, &format!("{id}.json"), format!("{{\"id\": {id}}}")));
     let job = ingest(&sandbox, "json", &[("max_files", "3"), ("max_bytes", "20")]);
     sandbox.session.options.dry_run = true;
-    assert_eq!(job.run(&sandbox.session).unwrap().refresh, "append");
+    assert_eq!(job.run(&sandbox.session).unwrap().result.notes["refresh"], "append");
     assert_eq!(job.columns(&sandbox.session).unwrap().unwrap().to_string(), "(id BIGINT)");
     assert!(sandbox.root("t").list("").unwrap().is_empty());
     sandbox.session.options.dry_run = false;
     for (waiting, rows, has_more) in [(5, 2, true), (3, 2, true), (1, 1, false), (0, 0, false)] {
-        assert_eq!(job.pending(&sandbox.session).unwrap().files, waiting);
+        assert_eq!(job.pending(&sandbox.session).unwrap(), waiting);
         let report = job.run(&sandbox.session).unwrap();
         assert_eq!((report.result.num_inserted_rows, report.has_more), (rows, has_more));
     }
@@ -125,7 +125,10 @@ fn expectations_fail_drop_quarantine_and_warn() {
     ];
     land(&sandbox, "a.csv", "id,n\n1,50\n2,1\n3,\n4,-1\nx,1\n");
     let report = job.run(&sandbox.session).unwrap();
-    assert_eq!(format!("{:?}", report.failed), r#"{"known": 0, "malformed": 1, "odd": 2, "positive": 2, "small": 2}"#);
+    let counts = r#"{"known":0,"malformed":1,"odd":2,"positive":2,"small":2}"#;
+    assert_eq!(report.result.notes["expectations"], counts);
+    let commit = sandbox.snapshot("t").log.commits([0]).next().unwrap().unwrap();
+    assert_eq!(commit.info()["operationParameters"]["expectations"], counts);
     assert_eq!(sandbox.rows("SELECT * FROM t"), ["1 50"]);
     let set_aside = ["3 4 [positive, small]", "4 5 [positive, odd]", "NULL 6 [malformed]"];
     assert_eq!(sandbox.rows("SELECT id, _line, _failed_checks FROM t_quarantine"), set_aside);

@@ -26,7 +26,7 @@ fn each_mistake_has_its_line() {
         ("  t:\n    sql: SELECT * FROM first\n    expect:\n      - {name: x, check: id IN (1, 2)}", 7, "quote a value"),
         ("  t:\n    sql: SELECT * FROM first\n    expect: [{name: x, check: id > 0, on_fail: skip}]", 6, "not `skip`"),
         ("  t:\n    sql: SELECT rand() AS r\n    expect: [{name: x, check: r > 0, on_fail: quarantine}]", 5, "random"),
-        ("  t:\n    sql: SELECT max(id) FROM first", 5, "give it a name with AS"),
+        ("  t:\n    sql: SELECT max(id) FROM first", 5, "rename it with AS"),
         ("  t:\n    sql: DELETE FROM first", 5, "takes a query"),
         ("  t:\n    sql: SELECT 1 AS a; SELECT 2 AS a", 5, "exactly one query"),
         ("  t:\n    sql:", 5, "has no value"),

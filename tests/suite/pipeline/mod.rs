@@ -1,6 +1,7 @@
 //! `dredge backfill`: in this process on an in-memory lake, and as a command.
 
 mod command;
+mod landing;
 mod mistakes;
 mod model;
 mod refresh;

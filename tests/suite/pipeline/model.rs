@@ -4,8 +4,8 @@
 
 use super::{Ran, request};
 use crate::sandbox::{Sandbox, resources};
-use bytes::Bytes;
-use dredge_common::storage::{Entry, Memory, Put, Storage, Stores, Upload};
+use crate::watched::Watched;
+use dredge_common::storage::{Memory, Storage, Stores};
 use dredge_common::{Error, Kind, Result};
 use dredge_coordinator::Options;
 use dredge_proto::api::Backfill;
@@ -50,51 +50,14 @@ const SILVER: &str = "partition_by: [day], expect: [{name: positive, check: twic
 const LATEST: &str = "SELECT who, id, day FROM (SELECT *, row_number() OVER (PARTITION BY who ORDER BY id DESC, day) AS n \
                       FROM silver) WHERE n = 1";
 
-/// A process that dies at some write: before it, or just after.
-struct Mortal {
-    files: Arc<Memory>,
-    steps_left: AtomicI64,
-}
-
-impl Mortal {
-    fn step(&self, cost: i64) -> Result<()> {
-        if self.steps_left.fetch_sub(cost, SeqCst) > 0 { Ok(()) } else { Err(Error::new(Kind::Storage, "crashed")) }
-    }
-}
-
-impl Storage for Mortal {
-    fn read(&self, key: &str) -> Result<Bytes> {
-        self.step(0).and_then(|()| self.files.read(key))
-    }
-
-    fn read_ranges(&self, key: &str, ranges: &[std::ops::Range<u64>]) -> Result<Vec<Bytes>> {
-        self.files.read_ranges(key, ranges)
-    }
-
-    fn stat(&self, key: &str) -> Result<Option<Entry>> {
-        self.files.stat(key)
-    }
-
-    fn list(&self, folder: &str, after: &str) -> Result<Vec<Entry>> {
-        self.step(0).and_then(|()| self.files.list(folder, after))
-    }
-
-    fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
-        self.step(1).and_then(|()| self.files.put(key, bytes))
-    }
-
-    fn put_if_absent(&self, key: &str, bytes: Bytes) -> Result<Put> {
-        let put = self.step(1).and_then(|()| self.files.put_if_absent(key, bytes))?;
-        Ok(self.step(1).map_or_else(Put::Unknown, |()| put))
-    }
-
-    fn upload(&self, key: &str) -> Result<Box<dyn Upload>> {
-        self.step(0).and_then(|()| self.files.upload(key))
-    }
-
-    fn delete(&self, keys: &[String]) -> Result<()> {
-        self.step(1).and_then(|()| self.files.delete(keys))
-    }
+/// The store of a process that dies before one of its commits, journal records or deletions.
+fn mortal(files: &Memory, steps: i64) -> Watched {
+    let left = AtomicI64::new(steps);
+    let before = move |_: &[String]| match left.fetch_sub(1, SeqCst) {
+        1.. => Ok(()),
+        _ => Err(Error::new(Kind::Storage, "crashed")),
+    };
+    Watched { files: files.clone(), before: Box::new(before) }
 }
 
 struct World {
@@ -173,7 +136,7 @@ impl World {
         let (day, who, id) = (self.day(), self.who(), self.random.random_range(0..self.next_id));
         let region = self.one_of(&["'north'", "'south'", "'east'", "NULL"]);
         let own = self.tables.choose(&mut self.random).unwrap().0;
-        match self.random.random_range(0..24) {
+        match self.random.random_range(0..26) {
             0..=7 => self.append(),
             8 | 9 => self.sql(format!("UPDATE events SET amount = 4 - amount WHERE who <=> {who}")),
             10 | 11 => {
@@ -190,6 +153,15 @@ impl World {
                 self.lake.drop_old_files("events");
                 self.story.push("vacuum events".into());
             }
+            23 | 24 => {
+                // An update is undone, before or after the pipeline has seen it.
+                let version = self.lake.snapshot("events").version;
+                self.sql(format!("UPDATE events SET amount = 1, day = {day} WHERE id <= {id}"));
+                if self.random.random_bool(0.7) {
+                    self.run(request(&self.pipeline()), None, i64::MAX).unwrap();
+                }
+                self.sql(format!("RESTORE TABLE events TO VERSION AS OF {version}"));
+            }
             _ => {
                 ["events", own].iter().for_each(|table| self.lake.clean_log(table));
                 self.story.push(format!("clean the logs of events and {own}"));
@@ -198,9 +170,8 @@ impl World {
     }
 
     fn run(&mut self, request: Backfill, job_id: Option<String>, steps: i64) -> Result<Ran> {
-        let mortal = Mortal { files: self.files.clone(), steps_left: steps.into() };
         self.story.push(format!("run for {steps} steps as {job_id:?}, where {:?}", request.predicate));
-        let ran = process(Arc::new(mortal), job_id).try_backfill(request);
+        let ran = process(Arc::new(mortal(&self.files, steps)), job_id).try_backfill(request);
         match &ran {
             Ok(ran) => self.story.push(format!("  {}", ran.ways())),
             Err(error) => assert!(error.message.contains("crashed"), "{error}\n{}", self.story.join("\n")),
@@ -243,7 +214,7 @@ fn every_table_equals_a_full_recompute_after_every_run() {
                 world.disturb();
             }
             if world.random.random_bool(0.4) {
-                let steps = world.random.random_range(1..if job_id.is_some() { 40 } else { 16 });
+                let steps = world.random.random_range(1..if job_id.is_some() { 25 } else { 10 });
                 crashes += u32::from(world.run(plain.clone(), job_id.clone(), steps).is_err());
                 // The resumed job finishes what it began, and leaves what has happened since to the next.
                 if world.random.random_bool(0.5) {

@@ -1,12 +1,12 @@
 //! Picks the cheapest refresh that is still exact, from the logs and the query's plan.
 
 use super::analysis::{Analysis, condition};
-use super::changes::{Changes, Gap, has_foreign_write};
 use super::input::{Forecast, Input};
 use super::keys::{Keys, lie_within};
 use super::progress::Progress;
 use super::trace::{Touched, Tracer};
 use super::{Part, Refresh};
+use crate::ingest::history::{Changes, Gap, has_foreign_write};
 use crate::log::Snapshot;
 use dredge_common::schema::{Schema, find};
 use dredge_common::{Kind, Result, fail};
@@ -263,11 +263,10 @@ impl Chooser<'_> {
             return self.usual();
         }
         let progress = &mut choice.progress;
-        if (is_redefined || !progress.slices.is_empty()) && !progress.slices.iter().any(|known| known == slice.trim()) {
-            progress.slices.push(slice.trim().into());
-        }
         if is_redefined {
             progress.slices = vec![slice.trim().into()];
+        } else if !progress.slices.is_empty() && !progress.slices.iter().any(|known| known == slice.trim()) {
+            progress.slices.push(slice.trim().into());
         }
         match backlog {
             _ if is_covered => return Ok(choice),

@@ -1,7 +1,7 @@
 //! Keeps a table equal to its query.
 //!
 //! 1. `analysis` plans the query against one version of each input.
-//! 2. `choice` compares those versions with the table's `progress`, reads the `changes` between them from
+//! 2. `choice` compares those versions with the table's `progress`, reads the changes between them from
 //!    the logs, and picks a way. Short of appending, `trace` follows the changes through the plan, and
 //!    `keys` turns what they touch into a condition.
 //! 3. `statements` spells that way as one INSERT or CREATE TABLE, whose commit carries the new progress.
@@ -11,7 +11,6 @@
 //! erased upstream leaves the quarantine too.
 
 mod analysis;
-mod changes;
 mod choice;
 mod input;
 mod keys;
@@ -21,7 +20,6 @@ pub mod statements;
 mod trace;
 
 pub use analysis::{Analysis, condition};
-pub use changes::REBUILT_NOTE;
 pub use choice::has_same_columns;
 pub use input::{Forecast, Input};
 pub use statements::Part;
@@ -30,6 +28,7 @@ use super::file::Table;
 use super::report::{EXPECTATIONS, REASON, REFRESH};
 use crate::Session;
 use crate::ingest::OnFail;
+use crate::ingest::history::REBUILT_NOTE;
 use crate::job::identity::digest;
 use crate::job::{self, Job, JobResult, Planning};
 use crate::log::{Definition, Snapshot};

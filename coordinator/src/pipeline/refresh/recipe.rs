@@ -1,10 +1,10 @@
 //! A statement, with exactly the rows that it is to read. The plan keeps it, so that the tasks of a
 //! resumed job compute what those of the first run would have.
 
-use super::changes::Changes;
 use super::choice::Way;
 use super::input::Input;
 use crate::Session;
+use crate::ingest::history::Changes;
 use crate::job::{Job, Planning};
 use crate::log::{Definition, Snapshot};
 use crate::sql::{self, Planner, Source, Statement};

@@ -1,7 +1,7 @@
 //! The SQL that refreshes a table: its query, cut down to some rows, with its expectations applied.
 
-use crate::ingest::OnFail;
-use crate::log::{Definition, properties};
+use crate::ingest::{OnFail, inherited_properties, quarantine_properties};
+use crate::log::Definition;
 use crate::pipeline::file::{Check, Table, values};
 use crate::sql::{Source, quote};
 use dredge_common::Result;
@@ -22,6 +22,14 @@ pub enum Part {
 }
 
 impl Part {
+    /// Those that the pipeline declares.
+    pub fn properties(self, table: &Table) -> Vec<(String, String)> {
+        match self {
+            Self::Accepted => table.properties.clone(),
+            Self::Quarantined => quarantine_properties(&table.properties),
+        }
+    }
+
     /// The table's, given the query's.
     pub fn columns(self, query: &Schema) -> Schema {
         let failed = Field::new(FAILED_COLUMN, Type::Array { element: Type::String.into(), nullable: true });
@@ -154,29 +162,17 @@ impl Statements<'_> {
         format!("INSERT OVERWRITE TABLE {}\n{rows}", address(self.root))
     }
 
-    /// Makes the table, or gives an `old` one other columns or partitions. That keeps the properties that
-    /// name no column.
+    /// Makes the table, or gives an `old` one other columns or partitions.
     pub fn create(&self, old: Option<&Definition>, rows: &str) -> String {
-        let lasts = |name: &str, value: &str| {
-            properties::checked_name(name, value).is_ok()
-                && !name.starts_with(properties::CONSTRAINT_PREFIX)
-                && name != "delta.dataSkippingStatsColumns"
-        };
-        let inherited = old.iter().flat_map(|old| &old.metadata.configuration);
-        let inherited =
-            inherited.filter_map(|(name, value)| Some((name, value.as_ref().filter(|value| lasts(name, value))?)));
-        let declared = self.table.properties.iter().map(|(name, value)| (name, value));
-        // The rows that are set aside need not meet the table's constraints.
-        let declared = declared
-            .filter(|(name, _)| self.part == Part::Accepted || !name.starts_with(properties::CONSTRAINT_PREFIX));
-        let properties: BTreeMap<&String, &String> = inherited.chain(declared).collect();
+        let properties: BTreeMap<String, String> =
+            inherited_properties(old).into_iter().chain(self.part.properties(self.table)).collect();
         let mut sql = format!("CREATE {}TABLE {}", if old.is_some() { "OR REPLACE " } else { "" }, address(self.root));
         let mut clause = |opening: &str, list: String| {
             if !list.is_empty() {
                 sql += &format!(" {opening} ({list})");
             }
         };
-        clause("TBLPROPERTIES", assignments(properties));
+        clause("TBLPROPERTIES", assignments(&properties));
         if self.part == Part::Accepted {
             let partitions: Vec<String> = self.table.partition_by.iter().map(|name| quote(&name.value)).collect();
             clause("PARTITIONED BY", partitions.join(", "));

@@ -6,8 +6,8 @@
 //! columns, so whatever cannot be followed, such as a sum or a condition on one, is just dropped.
 
 use super::analysis::Analysis;
-use super::changes::Changes;
 use super::input::Input;
+use crate::ingest::history::Changes;
 use crate::sql::has_subquery;
 use arrow::datatypes::DataType;
 use datafusion::common::{Column, DFSchema, JoinType, NullEquality};

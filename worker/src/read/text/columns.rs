@@ -3,6 +3,7 @@
 
 use super::json;
 use super::values::{self, Misfit};
+use crate::functions::zone::Zone;
 use arrow::array::{
     ArrayRef, AsArray, BinaryArray, BooleanArray, ListArray, MapArray, PrimitiveArray, StringArray, StringViewArray,
     StructArray, new_null_array,
@@ -241,9 +242,10 @@ impl Decoder<'_> {
                 let time = Some(values::time(text, dialect)?).filter(|time| time.time() == chrono::NaiveTime::MIN);
                 time.map(|time| Date32Type::from_naive_date(time.date())).ok_or(Misfit::Inexact)
             }),
-            DataType::Timestamp(..) => self.primitive::<TimestampMicrosecondType>(cells, column, |text| {
-                Ok(values::time(text, dialect)?.and_utc().timestamp_micros())
-            }),
+            DataType::Timestamp(_, own) => {
+                let zone = own.as_ref().and(dialect.time_zone.as_deref()).map_or(Ok(Zone::UTC), Zone::required)?;
+                self.primitive::<TimestampMicrosecondType>(cells, column, |text| values::instant(text, dialect, zone))
+            }
             _ => {
                 cells.iter().for_each(|cell| _ = self.parsed(cell, column, |_| Err::<(), _>(Misfit::Inexact)));
                 new_null_array(kind, cells.len())

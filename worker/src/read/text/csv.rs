@@ -1,7 +1,9 @@
 //! The records of a CSV file.
 //!
-//! Fields are split here because CSV libraries forgive a stray quote, which then swallows the rows after
-//! it. Here it spoils one line, and reading goes on with the next.
+//! Fields are split here, and not by the `csv` crate or Arrow's reader on top of it. That parser never
+//! reports bad quoting: a stray quote silently swallows the rows after it, where here it spoils one line
+//! and reading goes on with the next. Nor does it give a record's own text, which a quarantine keeps,
+//! bound a record's size, or count the lines of a file that ends them with CR.
 
 use super::input::{Input, Record};
 use super::{header, malformed};

@@ -1,7 +1,8 @@
 //! Numbers, truth values and times, as people spell them. Nothing here rounds or guesses.
 
+use crate::functions::zone::Zone;
 use arrow::compute::kernels::cast_utils::string_to_datetime;
-use chrono::{Month, NaiveDate, NaiveDateTime, NaiveTime, Utc};
+use chrono::{FixedOffset, Month, NaiveDate, NaiveDateTime, NaiveTime};
 use dredge_proto::Dialect;
 use std::borrow::Cow;
 
@@ -94,14 +95,28 @@ fn date(text: &str, is_day_first: Option<bool>) -> Result<(NaiveDate, &str), Mis
 
 /// In UTC, which is also the zone of a time that names none.
 pub fn time(text: &str, dialect: &Dialect) -> Result<NaiveDateTime, Misfit> {
-    let iso = |text: &str| string_to_datetime(&Utc, text).ok().map(|time| time.naive_utc());
+    time_assuming(0, text, dialect)
+}
+
+/// In microseconds. A time that names no zone is in `zone`.
+pub fn instant(text: &str, dialect: &Dialect, zone: Zone) -> Result<i64, Misfit> {
+    let time = time(text, dialect)?;
+    let is_settled = matches!(zone, Zone::Fixed(0)) || time_assuming(3600, text, dialect)? == time;
+    let micros = time.and_utc().timestamp_micros();
+    Ok(if is_settled { micros } else { zone.instant(micros) })
+}
+
+/// In UTC. A time that names no zone is so many `seconds` ahead of it.
+fn time_assuming(seconds: i32, text: &str, dialect: &Dialect) -> Result<NaiveDateTime, Misfit> {
+    let offset = FixedOffset::east_opt(seconds).ok_or(Misfit::Spelling)?;
+    let iso = |text: &str| string_to_datetime(&offset, text).ok().map(|time| time.naive_utc());
     if let Some(time) = (text.as_bytes().get(4) == Some(&b'-')).then(|| iso(text)).flatten() {
         return Ok(time);
     }
     let (date, rest) = date(text, dialect.is_day_first)?;
     let clock = rest.trim_start_matches(['T', ',', ' ']);
     if clock.is_empty() {
-        return Ok(date.into());
+        return Ok(NaiveDateTime::from(date) - offset);
     }
     let patterns = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
     let plain = patterns.iter().find_map(|pattern| NaiveTime::parse_from_str(clock, pattern).ok());
@@ -109,5 +124,5 @@ pub fn time(text: &str, dialect: &Dialect) -> Result<NaiveDateTime, Misfit> {
         (minutes, zone) if !zone.starts_with(':') => iso(&format!("{date} {minutes}:00{zone}")),
         _ => iso(&format!("{date} {clock}")),
     };
-    plain.map(|time| date.and_time(time)).or_else(zoned).ok_or(Misfit::Spelling)
+    plain.map(|time| date.and_time(time) - offset).or_else(zoned).ok_or(Misfit::Spelling)
 }

@@ -1,4 +1,4 @@
-//! What has happened to an input since some version, as its log tells it.
+//! What has happened to a table since some version, as its log tells it.
 
 use crate::log::{Commit, Snapshot};
 use dredge_common::storage::{Stores, decode_path};
