@@ -2,7 +2,7 @@
 //! deleted rows, are decoded and encoded together, so that readers come out faster.
 
 use crate::read::{DataFile, Group, Prefetch, Rows};
-use crate::side_by_side;
+use crate::resources::{one_ahead, side_by_side};
 use crate::write::{Chunks, RollingWriter, Target};
 use dredge_common::Result;
 use dredge_proto::Add;
@@ -47,30 +47,38 @@ pub fn run(target: &Target, files: &[Arc<Add>], tag: &str) -> Result<()> {
     let mut writer =
         RollingWriter::new(target, first.partition_values.clone(), target.output.target_size.saturating_mul(2));
     writer.tags = Some([(TAG.to_string(), Some(tag.to_string()))].into());
-    let stored = &table.shape.stored;
-    for step in steps(files, |add| add.size) {
-        let prefetch = |add: &Add| if add.size <= STEP_BYTES { Prefetch::Whole } else { Prefetch::Footer };
-        let opened = side_by_side(step, table.io_threads(), |add| DataFile::open(table, add, prefetch(add)))?;
-        let mut small = Vec::new();
-        for (file, index) in opened.iter().flat_map(|file| (0..file.group_count()).map(move |index| (file, index))) {
-            let bytes = file.stored_bytes(index, stored);
-            if !is_kept(file, index) {
-                small.push((file, index, bytes));
-                continue;
-            }
-            let group = Group::fetch(file, index, stored)?;
-            writer.append(
-                stored.par_iter().map(|&column| Chunks::carried(target, &group, column)).collect::<Result<_>>()?,
-            )?;
-            table.resources.control.advance(bytes);
-        }
-        for run in steps(&small, |(.., bytes)| *bytes) {
-            let groups =
-                run.iter().map(|(file, index, _)| Group::fetch(file, *index, stored)).collect::<Result<Vec<_>>>()?;
-            let rows = groups.iter().map(Group::live_rows).sum();
-            writer.encode(rows, |encoder| groups.iter().try_for_each(|group| encoder.write_all(group, Rows::Live)))?;
-            table.resources.control.advance(run.iter().map(|(.., bytes)| bytes).sum());
-        }
+    let prefetch = |add: &Add| if add.size <= STEP_BYTES { Prefetch::Whole } else { Prefetch::Footer };
+    let open =
+        |step| side_by_side(step, table.io_threads(), |add: &Arc<Add>| DataFile::open(table, add, prefetch(add)));
+    let mut take = |opened: Vec<Arc<DataFile>>| write(target, &mut writer, &opened);
+    let mut opened = steps(files, |add| add.size).map(open);
+    match table.root.is_remote() {
+        true => one_ahead(opened, take)?,
+        false => opened.try_for_each(|files| take(files?))?,
     }
     writer.finish()
+}
+
+fn write(target: &Target, writer: &mut RollingWriter, files: &[Arc<DataFile>]) -> Result<()> {
+    let (stored, control) = (&target.table.shape.stored, &target.table.resources.control);
+    let mut small = Vec::new();
+    for (file, index) in files.iter().flat_map(|file| (0..file.group_count()).map(move |index| (file, index))) {
+        let bytes = file.stored_bytes(index, stored);
+        if !is_kept(file, index) {
+            small.push((file, index, bytes));
+            continue;
+        }
+        let group = Group::fetch(file, index, stored)?;
+        writer
+            .append(stored.par_iter().map(|&column| Chunks::carried(target, &group, column)).collect::<Result<_>>()?)?;
+        control.advance(bytes);
+    }
+    for run in steps(&small, |(.., bytes)| *bytes) {
+        let groups =
+            run.iter().map(|(file, index, _)| Group::fetch(file, *index, stored)).collect::<Result<Vec<_>>>()?;
+        let rows = groups.iter().map(Group::live_rows).sum();
+        writer.encode(rows, |encoder| groups.iter().try_for_each(|group| encoder.write_all(group, Rows::Live)))?;
+        control.advance(run.iter().map(|(.., bytes)| bytes).sum());
+    }
+    Ok(())
 }

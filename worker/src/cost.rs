@@ -2,7 +2,7 @@
 //! though the task may find it unchanged and copy it.
 
 use crate::read::{DataFile, Prefetch, Table};
-use crate::rewrite::{Changes, hides_rows};
+use crate::rewrite::{Windows, hides_rows};
 use crate::{Resources, compact};
 use dredge_common::Result;
 use dredge_proto::{Output, Task};
@@ -21,6 +21,21 @@ impl Cost {
     fn carry(&mut self, bytes: u64, is_copied: bool) {
         self.read += bytes;
         *(if is_copied { &mut self.copied } else { &mut self.encoded }) += bytes;
+    }
+
+    fn replace(&mut self, file: &DataFile, windows: Windows) -> Result<()> {
+        for window in windows {
+            let (groups, changes) = window?;
+            for group in groups {
+                let within = changes.within(&file.positions(group));
+                let is_whole = file.deleted_in(group).is_empty() && !within.clone().any(|at| changes.is_gone(at));
+                for &column in &file.table.shape.stored {
+                    let is_kept = is_whole && changes.setting(column, within.clone()).is_empty();
+                    self.carry(file.stored_bytes(group, &[column]), is_kept);
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -47,20 +62,10 @@ pub fn of(resources: &Arc<Resources>, output: &Output, task: &Task) -> Result<Co
         Task::Rewrite { files, effects } => {
             cost.files = files.len() as u64;
             for touched in files {
-                let (file, changes) = (
-                    DataFile::open(&table, &touched.file, Prefetch::Footer)?,
-                    Changes::load(&table, touched, effects)?,
-                );
-                for group in (0..file.group_count()).filter(|_| !hides_rows(output, &file, &changes)) {
-                    let within = changes.within(&file.positions(group));
-                    let is_whole =
-                        file.deleted_in(group).is_empty() && !within.clone().any(|change| changes.is_gone(change));
-                    for &column in stored {
-                        cost.carry(
-                            file.stored_bytes(group, &[column]),
-                            is_whole && changes.setting(column, within.clone()).is_empty(),
-                        );
-                    }
+                let file = DataFile::open(&table, &touched.file, Prefetch::Footer)?;
+                let windows = Windows::new(&file, touched, effects)?;
+                if !hides_rows(output, &file, &windows) {
+                    cost.replace(&file, windows)?;
                 }
             }
         }

@@ -45,6 +45,18 @@ pub fn heaviest_first<T: Send, U: Send>(
     Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
+/// Hands each item to `take`, while another thread fetches the next.
+pub fn one_ahead<T: Send>(
+    items: impl Iterator<Item = Result<T>> + Send,
+    mut take: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    let (sender, receiver) = std::sync::mpsc::sync_channel(0);
+    std::thread::scope(|scope| {
+        scope.spawn(move || items.into_iter().try_for_each(|item| sender.send(item).ok()));
+        receiver.into_iter().try_for_each(|item| take(item?))
+    })
+}
+
 /// Maps over work that waits for storage, on up to `threads` threads of its own, keeping the order.
 /// It starts no further item once one has failed.
 pub fn side_by_side<T: Send, U: Send>(

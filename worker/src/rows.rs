@@ -12,20 +12,22 @@ use std::sync::Arc;
 
 /// About how many bytes a batch's own rows take, whatever buffers they share with other batches.
 pub fn weight(batch: &RecordBatch) -> usize {
-    fn of(array: &dyn Array) -> usize {
-        let within = |values: &dyn Array, offsets: &[i32]| {
-            let (first, last) = (offsets[0] as usize, offsets[offsets.len() - 1] as usize);
-            4 * offsets.len() + of(&values.slice(first, last - first))
-        };
-        match array.data_type() {
-            DataType::Utf8View => 16 * array.len() + array.as_string_view().total_buffer_bytes_used(),
-            DataType::Struct(_) => array.as_struct().columns().iter().map(|column| of(column)).sum(),
-            DataType::List(_) => within(array.as_list::<i32>().values(), array.as_list::<i32>().offsets()),
-            DataType::Map(..) => within(array.as_map().entries(), array.as_map().offsets()),
-            _ => array.to_data().get_slice_memory_size().unwrap_or_else(|_| array.get_array_memory_size()),
-        }
+    batch.columns().iter().map(|column| array_weight(column)).sum()
+}
+
+pub fn array_weight(array: &dyn Array) -> usize {
+    let within = |values: &dyn Array, offsets: &[i32]| {
+        let (first, last) = (offsets[0] as usize, offsets[offsets.len() - 1] as usize);
+        4 * offsets.len() + array_weight(&values.slice(first, last - first))
+    };
+    match array.data_type() {
+        DataType::Utf8View => 16 * array.len() + array.as_string_view().total_buffer_bytes_used(),
+        DataType::Struct(_) => array.as_struct().columns().iter().map(|column| array_weight(column)).sum(),
+        DataType::List(_) => within(array.as_list::<i32>().values(), array.as_list::<i32>().offsets()),
+        DataType::Map(..) => within(array.as_map().entries(), array.as_map().offsets()),
+        kind if kind.is_primitive() => array.len() * kind.primitive_width().unwrap_or(0),
+        _ => array.to_data().get_slice_memory_size().unwrap_or_else(|_| array.get_array_memory_size()),
     }
-    batch.columns().iter().map(|column| of(column)).sum()
 }
 
 /// The same rows, without the pages of other rows that string views keep alive.

@@ -53,6 +53,6 @@ impl Table {
 
     /// How many files it pays to read or write at once.
     pub fn io_threads(&self) -> usize {
-        if self.root.is_remote() { 16 } else { self.resources.threads }
+        if self.root.is_remote() { 32 } else { self.resources.threads }
     }
 }

@@ -1,8 +1,8 @@
-//! The changes to one file, in row order.
+//! The changes to some row groups of one file, in row order.
 
 use crate::read::{Group, Table};
 use crate::write::check_not_null;
-use arrow::array::{Array, ArrayRef, AsArray, MutableArrayData, UInt32Array, make_array, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, MutableArrayData, RecordBatch, UInt32Array, make_array, new_null_array};
 use arrow::compute::{concat_batches, sort_to_indices, take, take_record_batch};
 use arrow::datatypes::{UInt32Type, UInt64Type};
 use dredge_common::schema::{Matching, Role, conform};
@@ -26,10 +26,10 @@ pub fn rows_at(array: &ArrayRef, rows: &[usize]) -> Result<ArrayRef> {
 }
 
 impl Changes {
-    pub fn load(table: &Table, touched: &TouchedFile, effects: &[Effect]) -> Result<Self> {
-        let batches = crate::rows::load(&table.resources, &touched.changes).collect::<Result<Vec<_>>>()?;
+    pub fn new(table: &Table, touched: &TouchedFile, effects: &[Effect], batches: Vec<RecordBatch>) -> Result<Self> {
         let schema = batches.first().ok_or_else(|| Error::internal("a touched file has no changes"))?.schema();
         let mut batch = concat_batches(&schema, &batches)?;
+        drop(batches);
         if !batch.column(0).as_primitive::<UInt64Type>().values().is_sorted() {
             batch = take_record_batch(&batch, &sort_to_indices(batch.column(0), None, None)?)?;
         }

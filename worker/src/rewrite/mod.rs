@@ -5,8 +5,10 @@
 //! is copied, and only the others are encoded.
 
 mod changes;
+mod windows;
 
 pub use changes::Changes;
+pub use windows::Windows;
 
 use crate::cluster::BY_TAG;
 use crate::heaviest_first;
@@ -31,8 +33,8 @@ struct Rewriter<'t> {
 
 /// Whether a file gets a deletion vector. Past half its rows, one costs every reader more than a
 /// rewrite costs once.
-pub fn hides_rows(output: &Output, file: &DataFile, changes: &Changes) -> bool {
-    output.deletion_vectors && 2 * (file.deleted.len() + changes.positions.len() as u64) <= file.rows()
+pub fn hides_rows(output: &Output, file: &DataFile, windows: &Windows) -> bool {
+    output.deletion_vectors && 2 * (file.deleted.len() + windows.count) <= file.rows()
 }
 
 pub fn run(target: &Target, files: &[TouchedFile], effects: &[Effect]) -> Result<()> {
@@ -46,13 +48,10 @@ pub fn run(target: &Target, files: &[TouchedFile], effects: &[Effect]) -> Result
     };
     for touched in files {
         let file = DataFile::open(table, &touched.file, Prefetch::Footer)?;
-        let changes = Changes::load(table, touched, effects)?;
-        if changes.positions.last().is_some_and(|last| *last >= file.rows()) {
-            return Err(Error::internal(format!("a change lies beyond the end of {}", file.location)));
-        }
-        match hides_rows(&target.output, &file, &changes) {
-            true => rewriter.mask(&touched.file, &file, &changes)?,
-            false => rewriter.replace(&file, &changes)?,
+        let windows = Windows::new(&file, touched, effects)?;
+        match hides_rows(&target.output, &file, &windows) {
+            true => rewriter.mask(&touched.file, &file, windows)?,
+            false => rewriter.replace(&file, windows)?,
         }
     }
     rewriter.finish()?;
@@ -61,11 +60,14 @@ pub fn run(target: &Target, files: &[TouchedFile], effects: &[Effect]) -> Result
 }
 
 impl Rewriter<'_> {
-    fn mask(&mut self, add: &Add, file: &Arc<DataFile>, changes: &Changes) -> Result<()> {
-        for index in 0..file.group_count() {
-            let within = changes.within(&file.positions(index));
-            let updates: Vec<usize> = within.clone().filter(|change| !changes.is_delete(*change)).collect();
-            if !within.is_empty() {
+    fn mask(&mut self, add: &Add, file: &Arc<DataFile>, windows: Windows) -> Result<()> {
+        let mut deleted = file.deleted.clone();
+        for window in windows {
+            let (groups, changes) = &window?;
+            deleted.extend(&changes.positions);
+            let touched = groups.clone().map(|index| (index, changes.within(&file.positions(index))));
+            for (index, within) in touched.filter(|(_, within)| !within.is_empty()) {
+                let updates: Vec<usize> = within.clone().filter(|change| !changes.is_delete(*change)).collect();
                 let unknown = |column: &usize| {
                     self.feed.is_some() || changes.setting(*column, updates.iter().copied()).len() < updates.len()
                 };
@@ -73,8 +75,6 @@ impl Rewriter<'_> {
                 self.emit(&Group::fetch(file, index, &columns)?, changes, within, &updates)?;
             }
         }
-        let mut deleted = file.deleted.clone();
-        deleted.extend(&changes.positions);
         let vector = Some(Box::new(self.vectors.push(&deleted)?));
         let stats = Some(stats::widened(add.stats.as_deref(), file.rows()));
         self.target.outcome().masked.push(Add { deletion_vector: vector, stats, ..add.clone() });
@@ -82,35 +82,50 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    fn replace(&mut self, file: &Arc<DataFile>, changes: &Changes) -> Result<()> {
-        let (target, stored) = (self.target, &self.target.table.shape.stored);
-        let mut writer = RollingWriter::new(target, file.add.partition_values.clone(), u64::MAX);
+    fn replace(&mut self, file: &Arc<DataFile>, windows: Windows) -> Result<()> {
+        let mut writer = RollingWriter::new(self.target, file.add.partition_values.clone(), u64::MAX);
         let mut altered = BTreeSet::new();
-        for index in 0..file.group_count() {
-            let within = changes.within(&file.positions(index));
-            let group = Group::fetch(file, index, stored)?;
-            let moves: Vec<usize> = within.clone().filter(|change| changes.is_move(*change)).collect();
-            self.emit(&group, changes, within.clone(), &moves)?;
-            let staying = group.live_rows() - within.clone().filter(|change| changes.is_gone(*change)).count();
-            if staying > 0 {
-                let column = |&column: &usize| match staying == group.rows()
-                    && changes.keeps(&group, column, within.clone())?
-                {
+        for window in windows {
+            let (groups, changes) = window?;
+            for index in groups {
+                altered.extend(self.replace_group(&mut writer, file, index, &changes)?);
+            }
+        }
+        writer.tags = surviving_tags(self.target, &file.add, &altered);
+        writer.finish()
+    }
+
+    /// Returns the columns that got new values.
+    fn replace_group(
+        &mut self,
+        writer: &mut RollingWriter,
+        file: &Arc<DataFile>,
+        index: usize,
+        changes: &Changes,
+    ) -> Result<Vec<usize>> {
+        let (target, stored) = (self.target, &self.target.table.shape.stored);
+        let mut altered = Vec::new();
+        let within = changes.within(&file.positions(index));
+        let group = Group::fetch(file, index, stored)?;
+        let moves: Vec<usize> = within.clone().filter(|change| changes.is_move(*change)).collect();
+        self.emit(&group, changes, within.clone(), &moves)?;
+        let staying = group.live_rows() - within.clone().filter(|change| changes.is_gone(*change)).count();
+        if staying > 0 {
+            let column =
+                |&column: &usize| match staying == group.rows() && changes.keeps(&group, column, within.clone())? {
                     true => Ok((Chunks::carried(target, &group, column)?, None)),
                     false => {
                         let is_set = !changes.setting(column, within.clone()).is_empty();
                         Ok((encode_edited(target, &group, column, changes, within.clone())?, is_set.then_some(column)))
                     }
                 };
-                let (columns, set): (Vec<Chunks>, Vec<Option<usize>>) =
-                    heaviest_first(stored, |column| file.stored_bytes(index, &[**column]), column)?.into_iter().unzip();
-                altered.extend(set.into_iter().flatten());
-                writer.append(columns)?;
-            }
-            file.table.resources.control.advance(file.stored_bytes(index, stored));
+            let (columns, set): (Vec<Chunks>, Vec<Option<usize>>) =
+                heaviest_first(stored, |column| file.stored_bytes(index, &[**column]), column)?.into_iter().unzip();
+            altered.extend(set.into_iter().flatten());
+            writer.append(columns)?;
         }
-        writer.tags = surviving_tags(target, &file.add, &altered);
-        writer.finish()
+        file.table.resources.control.advance(file.stored_bytes(index, stored));
+        Ok(altered)
     }
 
     /// Writes the new versions of the `displaced` rows, and the change data of all the rows.

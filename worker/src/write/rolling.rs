@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 
 /// A row group is closed at about this many rows.
 pub const GROUP_ROWS: usize = 1 << 19;
+/// Or at this size: of all its columns once encoded, or of any one before.
 const GROUP_BYTES: usize = 128 << 20;
 
 pub struct RollingWriter<'t> {
@@ -96,7 +97,8 @@ impl<'t> RollingWriter<'t> {
         )?;
         self.open_rows += rows;
         let group_bytes = GROUP_BYTES.min(table.resources.buffer_bytes()) as u64;
-        if self.open_rows >= GROUP_ROWS || self.open_bytes() >= group_bytes || self.file_room() == 0 {
+        let is_bulky = self.encoders.iter().any(|encoder| encoder.raw_bytes >= GROUP_BYTES);
+        if self.open_rows >= GROUP_ROWS || self.open_bytes() >= group_bytes || is_bulky || self.file_room() == 0 {
             self.close_group()?;
         }
         Ok(())
