@@ -8,7 +8,6 @@ use dredge_common::units::show_size;
 use dredge_common::{Error, Kind, Result, fail};
 use dredge_coordinator::Session;
 use dredge_coordinator::maintain::{Inspection, KeySpans, inspect};
-use std::io::Write;
 use std::path::PathBuf;
 
 /// A chart has at most this many bars.
@@ -124,8 +123,5 @@ pub fn run(session: &Session, table: &str, by: Option<&str>, html: Option<PathBu
         (None, Format::Json) => serde_json::to_string(&inspection)? + "\n",
         (None, _) => Page::of(&inspection).text(),
     };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    crate::output::write(text.as_bytes())
 }

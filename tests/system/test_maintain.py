@@ -15,7 +15,7 @@ DAY = 86_400
 
 def fragmented(name, files=3, rows=10, options=""):
     """Each file spans the whole range of x and y."""
-    select = "SELECT id, id * 7919 % 10007 AS x, id * 104729 % 10009 AS y FROM range"
+    select = "SELECT id, id * id * 7919 % 10007 AS x, id * id * 104729 % 10009 AS y FROM range"
     inserts = "".join(f"INSERT INTO {name} {select}({rows * file}, {rows * file + rows});" for file in range(1, files))
     return f"CREATE TABLE {name} {options} AS {select}({rows}); {inserts}"
 
@@ -119,7 +119,7 @@ def test_a_long_log_gets_a_checkpoint_and_is_later_cleaned(dredge, table):
     age(Path(table.url), 40)
     assert jobs(dredge) == [("t", "CLEANUP")]
     assert not (log / f"{10:020}.json").exists()
-    assert DeltaTable(table.url).to_pyarrow_table().num_rows == 121
+    assert DeltaTable(table.url).to_pyarrow_dataset().count_rows() == 121
     assert jobs(dredge) == []
 
 

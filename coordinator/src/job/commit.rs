@@ -2,7 +2,7 @@
 //! version, until it is ours or a conflict says it cannot be.
 
 use super::attempt::Attempt;
-use super::result::{live_rows, metrics};
+use super::metrics::{live_rows, metrics};
 use super::{Identity, JobResult, now};
 use crate::Session;
 use crate::log::conflict::{self, Premises};
@@ -178,19 +178,25 @@ impl Committer<'_> {
         if !is_change && txns.is_empty() {
             return Ok((result, None));
         }
-        let data_change = plan.operation.kind != JobKind::Optimize;
-        let metadata = crate::write::identity::advanced(self.definition, &plan.inputs, &work.added)?;
+        let info = self.info(&result, &work, &removed, now);
+        let actions = self.actions(work, &removed, txns, now)?;
+        Ok((result, Some(stamp.apply(self.definition, info, actions, now)?)))
+    }
+
+    /// The `commitInfo`.
+    fn info(&self, result: &JobResult, work: &Outcome, removed: &[Arc<Add>], now: i64) -> serde_json::Value {
+        let plan = &self.attempt.plan;
         let level = if self.is_write_serializable() { "WriteSerializable" } else { "Serializable" };
         let mut info = json!({
             "timestamp": now,
             "operation": plan.operation.name,
             "operationParameters": plan.operation.parameters,
-            "isolationLevel": if data_change { level } else { "SnapshotIsolation" },
+            "isolationLevel": if plan.operation.kind == JobKind::Optimize { "SnapshotIsolation" } else { level },
             "isBlindAppend": plan.operation.kind == JobKind::Write && plan.reads.filter.is_none() && removed.is_empty(),
-            "operationMetrics": metrics(plan, &result, &work, &removed),
+            "operationMetrics": metrics(plan, result, work, removed),
             "engineInfo": concat!("dredge/", env!("CARGO_PKG_VERSION")),
             "txnId": uuid::Uuid::new_v4().to_string(),
-            "dredge": self.identity.receipt(&result),
+            "dredge": self.identity.receipt(result),
         });
         plan.metadata
             .iter()
@@ -202,6 +208,13 @@ impl Committer<'_> {
             .get(&settings::USER_METADATA)
             .into_iter()
             .for_each(|text| info["userMetadata"] = text.into());
+        info
+    }
+
+    fn actions(&self, work: Outcome, removed: &[Arc<Add>], txns: Vec<Txn>, now: i64) -> Result<Vec<Action>> {
+        let plan = &self.attempt.plan;
+        let data_change = plan.operation.kind != JobKind::Optimize;
+        let metadata = crate::write::identity::advanced(self.definition, &plan.inputs, &work.added)?;
         let is_clustered = |add: &Add| {
             !data_change
                 && !self.definition.clustering.is_empty()
@@ -227,6 +240,6 @@ impl Committer<'_> {
             )
             .chain(plan.added.iter().map(|add| Action { add: Some(add.clone()), ..none() }))
             .chain(work.change_files.into_iter().map(|cdc| Action { cdc: Some(cdc), ..none() }));
-        Ok((result, Some(stamp.apply(self.definition, info, actions.collect(), now)?)))
+        Ok(actions.collect())
     }
 }

@@ -8,6 +8,7 @@ mod estimate;
 pub mod identity;
 mod journal;
 pub mod lineage;
+mod metrics;
 mod result;
 mod runner;
 mod stash;

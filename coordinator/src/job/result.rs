@@ -1,8 +1,8 @@
-//! The row that a job prints, and the metrics that its commit records.
+//! The row that a job prints.
 
 use arrow::array::{ArrayRef, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
 use dredge_common::Result;
-use dredge_proto::{Add, JobKind, Outcome, Plan, Version};
+use dredge_proto::{Plan, Version};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -104,93 +104,4 @@ impl JobResult {
             .chain(own),
         )?)
     }
-}
-
-pub fn live_rows<'a>(files: impl IntoIterator<Item = &'a Add>) -> u64 {
-    files.into_iter().filter_map(Add::live_rows).sum()
-}
-
-/// `operationMetrics`, under Delta Spark's names.
-pub fn metrics(plan: &Plan, result: &JobResult, work: &Outcome, removed: &[Arc<Add>]) -> BTreeMap<String, String> {
-    let counts = &plan.counts;
-    let mut sizes: Vec<u64> = work.added.iter().map(|add| add.size).collect();
-    sizes.sort_unstable();
-    let quantile = |quarters: usize| {
-        sizes.get((sizes.len() * quarters / 4).min(sizes.len().saturating_sub(1))).copied().unwrap_or(0)
-    };
-    let is_masked = |add: &&Arc<Add>| work.masked.iter().any(|masked| masked.path == add.path);
-    let (masked, replaced): (Vec<_>, Vec<_>) = removed.iter().partition(is_masked);
-    let vectors = |files: &[&Arc<Add>]| files.iter().filter(|add| add.deletion_vector.is_some()).count() as u64;
-    let (files_added, bytes_added) = (sizes.len() as u64, sizes.iter().sum());
-    let (files_removed, bytes_removed) = (replaced.len() as u64, replaced.iter().map(|add| add.size).sum());
-    let (vectors_added, vectors_updated, vectors_removed) =
-        (masked.len() as u64, vectors(&masked), vectors(&masked) + vectors(&replaced));
-    let output_rows = live_rows(&work.added);
-    let copied = output_rows.saturating_sub(result.num_inserted_rows + result.num_updated_rows);
-    let change_files = work.change_files.len() as u64;
-    let elapsed = (result.seconds * 1000.0) as u64;
-    let times = [
-        ("executionTimeMs", elapsed),
-        ("scanTimeMs", counts.planning_ms),
-        ("rewriteTimeMs", elapsed.saturating_sub(counts.planning_ms)),
-    ];
-    let removals = [("numRemovedFiles", files_removed), ("numRemovedBytes", bytes_removed)];
-    let additions = [("numAddedFiles", files_added), ("numAddedBytes", bytes_added)];
-    let row_changes = [
-        ("numCopiedRows", copied),
-        ("numAddedChangeFiles", change_files),
-        ("numDeletionVectorsAdded", vectors_added),
-        ("numDeletionVectorsRemoved", vectors_removed),
-        ("numDeletionVectorsUpdated", vectors_updated),
-    ];
-    let written = [("numFiles", files_added), ("numOutputBytes", bytes_added), ("numOutputRows", output_rows)];
-    let deleted = [("numDeletedRows", result.num_deleted_rows)];
-    let metrics = match plan.operation.kind {
-        JobKind::Write if plan.operation.parameters.contains_key("predicate") => {
-            [&written[..], &removals, &deleted, &row_changes[..2]].concat()
-        }
-        JobKind::Write if removed.is_empty() => written.to_vec(),
-        JobKind::Write => [&written[..], &removals].concat(),
-        JobKind::Lifecycle => plan.operation.metrics.iter().map(|(name, value)| (name.as_str(), *value)).collect(),
-        JobKind::Delete => [&additions[..], &removals, &deleted, &row_changes, &times].concat(),
-        JobKind::Update => {
-            [&additions[..], &removals, &[("numUpdatedRows", counts.updated)], &row_changes, &times].concat()
-        }
-        JobKind::Optimize => {
-            let spread = ["minFileSize", "p25FileSize", "p50FileSize", "p75FileSize", "maxFileSize"]
-                .into_iter()
-                .zip((0..5).map(quantile));
-            additions
-                .into_iter()
-                .chain(removals)
-                .chain(spread)
-                .chain([("numDeletionVectorsRemoved", vectors_removed)])
-                .collect()
-        }
-        JobKind::Merge => [
-            ("numSourceRows", counts.source_rows),
-            ("materializeSourceTimeMs", counts.source_ms),
-            ("numOutputRows", output_rows),
-            ("numTargetRowsInserted", counts.inserted),
-            ("numTargetRowsUpdated", counts.updated),
-            ("numTargetRowsMatchedUpdated", counts.updated - counts.updated_unmatched),
-            ("numTargetRowsNotMatchedBySourceUpdated", counts.updated_unmatched),
-            ("numTargetRowsDeleted", counts.deleted),
-            ("numTargetRowsMatchedDeleted", counts.deleted - counts.deleted_unmatched),
-            ("numTargetRowsNotMatchedBySourceDeleted", counts.deleted_unmatched),
-            ("numTargetRowsCopied", copied),
-            ("numTargetFilesAdded", files_added),
-            ("numTargetBytesAdded", bytes_added),
-            ("numTargetFilesRemoved", files_removed),
-            ("numTargetBytesRemoved", bytes_removed),
-            ("numTargetChangeFilesAdded", change_files),
-            ("numTargetDeletionVectorsAdded", vectors_added),
-            ("numTargetDeletionVectorsRemoved", vectors_removed),
-            ("numTargetDeletionVectorsUpdated", vectors_updated),
-        ]
-        .into_iter()
-        .chain(times)
-        .collect(),
-    };
-    metrics.into_iter().map(|(name, value)| (name.into(), value.to_string())).collect()
 }
