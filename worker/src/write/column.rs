@@ -2,8 +2,9 @@
 
 use super::Target;
 use super::encoding::{self, Choice};
-use super::text::{Pages, TextEncoder};
+use super::flat::{FlatEncoder, Pages};
 use crate::read::{Group, Pieces, Rows};
+use crate::rows::array_weight;
 use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use dredge_common::schema::Type;
@@ -21,7 +22,7 @@ use std::sync::Arc;
 
 pub(super) enum Chunk {
     Encoded(ArrowColumnChunk),
-    Text(Pages, ColumnCloseResult),
+    Flat(Pages, ColumnCloseResult),
     Copied(Pieces, ColumnCloseResult),
 }
 
@@ -34,7 +35,7 @@ impl Chunk {
     pub(super) fn drop_bounds(&mut self) -> Result<()> {
         let close = match self {
             Self::Encoded(chunk) => chunk.close_mut(),
-            Self::Text(_, close) | Self::Copied(_, close) => close,
+            Self::Flat(_, close) | Self::Copied(_, close) => close,
         };
         let nulls = close.metadata.statistics().and_then(Statistics::null_count_opt);
         let statistics = match close.metadata.column_type() {
@@ -49,7 +50,7 @@ impl Chunk {
     pub(super) fn metadata(&self) -> &ColumnChunkMetaData {
         match self {
             Self::Encoded(chunk) => &chunk.close().metadata,
-            Self::Text(_, close) | Self::Copied(_, close) => &close.metadata,
+            Self::Flat(_, close) | Self::Copied(_, close) => &close.metadata,
         }
     }
 }
@@ -129,9 +130,11 @@ pub struct ColumnEncoder<'t> {
     pub column: usize,
     /// The first rows, held until there are enough to choose encodings by.
     sample: Vec<ArrayRef>,
-    /// Once encoding has started, there are either these, one for each leaf, or `text`.
+    /// What all the rows so far take in memory.
+    pub(super) raw_bytes: usize,
+    /// Once encoding has started, there are either these, one for each leaf, or `flat`.
     writers: Vec<ArrowColumnWriter>,
-    text: Option<TextEncoder>,
+    flat: Option<FlatEncoder>,
     nans: Vec<bool>,
 }
 
@@ -141,22 +144,25 @@ impl<'t> ColumnEncoder<'t> {
             target,
             column,
             sample: Vec::new(),
+            raw_bytes: 0,
             writers: Vec::new(),
-            text: None,
+            flat: None,
             nans: vec![false; target.leaves(column).len()],
         }
     }
 
     fn has_started(&self) -> bool {
-        self.text.is_some() || !self.writers.is_empty()
+        self.flat.is_some() || !self.writers.is_empty()
     }
 
     pub fn write(&mut self, array: &ArrayRef) -> Result<()> {
+        self.raw_bytes += array_weight(array);
         if self.has_started() {
             return self.encode(array);
         }
         self.sample.push(array.clone());
-        if self.sample.iter().map(|array| array.len()).sum::<usize>() >= encoding::SAMPLE || self.sample.len() >= 256 {
+        let rows: usize = self.sample.iter().map(|array| array.len()).sum();
+        if rows >= encoding::SAMPLE || self.sample.len() >= 256 || self.raw_bytes >= 1 << 20 {
             self.start()?;
         }
         Ok(())
@@ -172,10 +178,10 @@ impl<'t> ColumnEncoder<'t> {
             return Ok(());
         }
         let sample = std::mem::take(&mut self.sample);
-        let is_text = self.target.table.shape.columns[self.column].field.kind == Type::String;
-        if is_text && self.target.compression == Compression::SNAPPY {
-            let choice = encoding::choose(&sample.iter().collect::<Vec<_>>(), false);
-            self.text = Some(TextEncoder::new(&self.target.leaves(self.column)[0], choice == Choice::Dictionary));
+        let (target, allow_delta) = (self.target, !self.target.output.plain_integers);
+        let kind = target.table.shape.columns[self.column].physical.data_type();
+        self.flat = FlatEncoder::new(kind, target.leaves(self.column), target.compression, &sample, allow_delta);
+        if self.flat.is_some() {
             return sample.iter().try_for_each(|array| self.encode(array));
         }
         let leaves: Vec<Vec<ArrayRef>> = sample.iter().map(encoding::leaves).collect();
@@ -183,7 +189,7 @@ impl<'t> ColumnEncoder<'t> {
             WriterProperties::builder().set_compression(self.target.compression).set_write_batch_size(4096);
         for (index, leaf) in self.target.leaves(self.column).iter().enumerate() {
             let arrays: Vec<&ArrayRef> = leaves.iter().map(|leaves| &leaves[index]).collect();
-            let choice = encoding::choose(&arrays, !self.target.output.plain_integers);
+            let choice = encoding::choose(&arrays, allow_delta);
             properties = properties.set_column_dictionary_enabled(leaf.path().clone(), choice == Choice::Dictionary);
             if choice == Choice::Delta {
                 properties = properties.set_column_encoding(leaf.path().clone(), Encoding::DELTA_BINARY_PACKED);
@@ -198,8 +204,8 @@ impl<'t> ColumnEncoder<'t> {
     }
 
     fn encode(&mut self, array: &ArrayRef) -> Result<()> {
-        if let Some(text) = &mut self.text {
-            return text.write(array.as_string_view());
+        if let Some(flat) = &mut self.flat {
+            return flat.write(array);
         }
         let column = &self.target.table.shape.columns[self.column];
         if has_floats(&column.field.kind) {
@@ -212,13 +218,13 @@ impl<'t> ColumnEncoder<'t> {
     /// Too high rather than too low, since the open pages are not compressed yet.
     pub(super) fn estimated_bytes(&self) -> u64 {
         let leaves = self.writers.iter().map(|writer| writer.get_estimated_total_bytes() as u64);
-        leaves.chain(self.text.as_ref().map(TextEncoder::estimated_bytes)).sum()
+        leaves.chain(self.flat.as_ref().map(FlatEncoder::estimated_bytes)).sum()
     }
 
     pub fn finish(mut self) -> Result<Chunks> {
         self.start()?;
-        if let Some((pages, close)) = self.text.map(TextEncoder::finish).transpose()? {
-            return Ok(Chunks(vec![(Chunk::Text(pages, close), false)]));
+        if let Some((pages, close)) = self.flat.map(FlatEncoder::finish).transpose()? {
+            return Ok(Chunks(vec![(Chunk::Flat(pages, close), false)]));
         }
         let chunks =
             self.writers.into_iter().zip(self.nans).map(|(writer, nan)| Ok((Chunk::Encoded(writer.close()?), nan)));

@@ -78,7 +78,7 @@ impl<'t> FileWriter<'t> {
             }
             match chunk {
                 Chunk::Encoded(chunk) => chunk.append_to_row_group(&mut group)?,
-                Chunk::Text(pages, close) => group.append_column(&pages, close)?,
+                Chunk::Flat(pages, close) => group.append_column(&pages, close)?,
                 Chunk::Copied(pieces, close) => {
                     self.bytes_copied += close.bytes_written;
                     group.append_column(&pieces, close)?;

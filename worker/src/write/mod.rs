@@ -5,11 +5,11 @@ mod column;
 mod copy;
 mod encoding;
 mod file;
+mod flat;
 mod nulls;
 mod partitioned;
 mod rolling;
 mod target;
-mod text;
 
 pub use column::{Chunks, ColumnEncoder};
 pub use copy::{COPY_MARK, copy};

@@ -1,0 +1,232 @@
+//! What a flat column's chunk has whatever its type: definition levels, compression, headers and indexes.
+
+use super::hybrid;
+use arrow::buffer::NullBuffer;
+use bytes::{Buf, Bytes};
+use dredge_common::{Error, Result};
+use parquet::basic::{Compression, Encoding, PageType};
+use parquet::column::page::{CompressedPage, Page, PageWriter};
+use parquet::column::writer::ColumnCloseResult;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{ColumnChunkMetaData, ColumnIndexBuilder, OffsetIndexBuilder, PageEncodingStats};
+use parquet::file::reader::{ChunkReader, Length};
+use parquet::file::statistics::Statistics;
+use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
+use parquet::schema::types::ColumnDescPtr;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+
+const PAGE_ROWS: usize = 20_000;
+
+/// A chunk's pages, headers included. It can be read only from its start.
+#[derive(Clone, Default)]
+pub struct Pages(VecDeque<Bytes>);
+
+impl std::io::Read for Pages {
+    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
+        self.0.pop_front_if(|page| page.is_empty());
+        self.0.front_mut().map_or(Ok(0), |page| page.reader().read(into))
+    }
+}
+
+impl Length for Pages {
+    fn len(&self) -> u64 {
+        self.0.iter().map(|page| page.len() as u64).sum()
+    }
+}
+
+impl ChunkReader for Pages {
+    type T = Self;
+
+    fn get_read(&self, start: u64) -> Result<Self, ParquetError> {
+        if start == 0 { Ok(self.clone()) } else { self.get_bytes(start, 0).map(|_| Self::default()) }
+    }
+
+    fn get_bytes(&self, _: u64, _: usize) -> Result<Bytes, ParquetError> {
+        Err(ParquetError::General("a new chunk is read from its start".into()))
+    }
+}
+
+/// One for each thread, since a table can have thousands of chunks open.
+struct Compressor {
+    snappy: snap::raw::Encoder,
+    zstd: zstd::bulk::Compressor<'static>,
+    scratch: Vec<u8>,
+}
+
+thread_local! {
+    static COMPRESSOR: RefCell<Compressor> =
+        RefCell::new(Compressor { snappy: snap::raw::Encoder::new(), zstd: Default::default(), scratch: Vec::new() });
+}
+
+impl Compressor {
+    fn compress(&mut self, body: &[u8], compression: Compression) -> Result<Bytes> {
+        self.scratch.resize(self.scratch.len().max(snap::raw::max_compress_len(body.len()) + 128), 0);
+        let length = match compression {
+            Compression::SNAPPY => self.snappy.compress(body, &mut self.scratch).map_err(Error::internal)?,
+            Compression::ZSTD(level) => {
+                self.zstd.set_compression_level(level.compression_level())?;
+                self.zstd.compress_to_buffer(body, &mut self.scratch[..])?
+            }
+            other => return Err(Error::internal(format!("flat columns have no {other:?}"))),
+        };
+        Ok(Bytes::copy_from_slice(&self.scratch[..length]))
+    }
+}
+
+struct ClosedPage {
+    rows: usize,
+    nulls: usize,
+    encoding: Encoding,
+    /// As in the column index.
+    range: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+pub struct ChunkWriter {
+    pub leaf: ColumnDescPtr,
+    compression: Compression,
+    open_rows: usize,
+    /// Empty until the open page has a null.
+    levels: Vec<u8>,
+    closed: Vec<ClosedPage>,
+    pages: Pages,
+    uncompressed_bytes: usize,
+}
+
+impl ChunkWriter {
+    pub fn new(leaf: &ColumnDescPtr, compression: Compression) -> Self {
+        let (levels, closed, pages) = Default::default();
+        Self { leaf: leaf.clone(), compression, open_rows: 0, levels, closed, pages, uncompressed_bytes: 0 }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.pages.len()
+    }
+
+    pub fn page_count(&self) -> usize {
+        self.closed.len()
+    }
+
+    pub fn nulls(&self) -> u64 {
+        self.closed.iter().map(|page| page.nulls as u64).sum()
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = &(Vec<u8>, Vec<u8>)> {
+        self.closed.iter().filter_map(|page| page.range.as_ref())
+    }
+
+    /// How many more rows the open page takes.
+    pub fn room(&self) -> usize {
+        PAGE_ROWS - self.open_rows
+    }
+
+    /// A chunk without rows has a page all the same.
+    pub fn has_open_page(&self) -> bool {
+        self.open_rows > 0 || self.closed.is_empty()
+    }
+
+    pub fn add_rows(&mut self, rows: usize, nulls: Option<NullBuffer>) {
+        if let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) {
+            self.levels.resize(self.open_rows, 1);
+            self.levels.extend(nulls.iter().map(u8::from));
+        }
+        self.open_rows += rows;
+    }
+
+    fn compressed(&mut self, body: &[u8], page: impl FnOnce(Bytes) -> Page) -> Result<Bytes> {
+        let bytes = COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(body, self.compression))?;
+        let mut sink = TrackedWrite::new(Vec::with_capacity(bytes.len() + 64));
+        let page = CompressedPage::new(page(bytes), body.len());
+        self.uncompressed_bytes += SerializedPageWriter::new(&mut sink).write_page(page)?.uncompressed_size;
+        Ok(sink.into_inner()?.into())
+    }
+
+    /// `values` appends the page's encoded values.
+    pub fn close_page(
+        &mut self,
+        encoding: Encoding,
+        range: Option<(Vec<u8>, Vec<u8>)>,
+        values: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<()> {
+        let (rows, mut levels) = (std::mem::take(&mut self.open_rows), std::mem::take(&mut self.levels));
+        let nulls = levels.iter().filter(|level| **level == 0).count();
+        let mut body = Vec::with_capacity(2 * rows + 64);
+        body.extend([0; 4]);
+        if nulls == 0 {
+            hybrid::run(1, rows, 1, &mut body);
+        } else {
+            levels.resize(rows, 1);
+            hybrid::encode(&levels, 1, &mut body);
+        }
+        let length = body.len() as u32 - 4;
+        body[..4].copy_from_slice(&length.to_le_bytes());
+        values(&mut body);
+        let page = self.compressed(&body, |buf| Page::DataPage {
+            buf,
+            num_values: rows as u32,
+            encoding,
+            def_level_encoding: Encoding::RLE,
+            rep_level_encoding: Encoding::RLE,
+            statistics: None,
+        })?;
+        self.pages.0.push_back(page);
+        self.closed.push(ClosedPage { rows, nulls, encoding, range });
+        Ok(())
+    }
+
+    /// `dictionary` is the body of the dictionary page and its number of entries, which count if a page refers to them.
+    pub fn finish(
+        mut self,
+        dictionary: (&[u8], usize),
+        statistics: Statistics,
+        text_bytes: Option<i64>,
+    ) -> Result<(Pages, ColumnCloseResult)> {
+        let counted = |pages: &[ClosedPage]| PageEncodingStats {
+            page_type: PageType::DATA_PAGE,
+            encoding: pages[0].encoding,
+            count: pages.len() as i32,
+        };
+        let mut kinds: Vec<_> = self.closed.chunk_by(|a, b| a.encoding == b.encoding).map(counted).collect();
+        let mut first = None;
+        if self.closed[0].encoding == Encoding::RLE_DICTIONARY {
+            let (num_values, encoding) = (dictionary.1 as u32, Encoding::PLAIN);
+            let page = |buf| Page::DictionaryPage { buf, num_values, encoding, is_sorted: false };
+            first = Some(self.compressed(dictionary.0, page)?);
+            kinds.insert(0, PageEncodingStats { page_type: PageType::DICTIONARY_PAGE, encoding, count: 1 });
+        }
+        let data_start = first.as_ref().map_or(0, |page| page.len() as i64);
+        let (mut column_index, mut offset_index, mut end) =
+            (ColumnIndexBuilder::new(self.leaf.physical_type()), OffsetIndexBuilder::new(), data_start);
+        let rows: usize = self.closed.iter().map(|page| page.rows).sum();
+        for (page, bytes) in self.closed.into_iter().zip(&self.pages.0) {
+            let is_null = page.range.is_none();
+            let (min, max) = page.range.unwrap_or_default();
+            column_index.append(is_null, min, max, page.nulls as i64);
+            offset_index.append_offset_and_size(end, bytes.len() as i32);
+            offset_index.append_row_count(page.rows as i64);
+            end += bytes.len() as i64;
+        }
+        let metadata = ColumnChunkMetaData::builder(self.leaf)
+            .set_compression(self.compression)
+            .set_encodings(kinds.iter().map(|kind| kind.encoding).chain([Encoding::RLE]).collect())
+            .set_page_encoding_stats(kinds)
+            .set_total_compressed_size(end)
+            .set_total_uncompressed_size(self.uncompressed_bytes as i64)
+            .set_num_values(rows as i64)
+            .set_dictionary_page_offset(first.is_some().then_some(0))
+            .set_data_page_offset(data_start)
+            .set_unencoded_byte_array_data_bytes(text_bytes)
+            .set_statistics(statistics)
+            .build()?;
+        first.into_iter().for_each(|page| self.pages.0.push_front(page));
+        let close = ColumnCloseResult {
+            bytes_written: end as u64,
+            rows_written: rows as u64,
+            metadata,
+            bloom_filter: None,
+            column_index: Some(column_index.build()?),
+            offset_index: Some(offset_index.build()),
+        };
+        Ok((self.pages, close))
+    }
+}
