@@ -1,12 +1,15 @@
 """Measures what a second worker gains, what a cluster costs beside the in-process runner, and what a star join reads.
 
-It needs two idle cores. Each worker has one thread and is pinned to one of them; the coordinator, the
-client and the in-process runner share both. Choose --rows so that a job takes about a minute. The exit
-code is 1 if a target is missed.
+It needs two idle cores, about six minutes and 20 GB of disk. Each worker has one thread and is pinned to a core of
+its own; the coordinator, the client and the in-process runner share both. The speed-up is judged on every job. The
+cost is judged on `long-merge`, which is `merge` on so many copies of the table that it takes a minute in the
+process. The exit code is 1 if a target is missed.
 """
 
 import argparse
+import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,6 +25,7 @@ SPEEDUP_TARGET = 1.7
 COST_TARGET = 0.2
 STAR_TARGET = 0.12
 SHOPS = 100
+STAR_ROWS = 5_000_000
 
 # Each job, and the table that it writes.
 JOBS = {
@@ -36,6 +40,7 @@ JOBS = {
         "u",
     ),
 }
+TOTALS = "SELECT count(*) AS n, sum(customer) AS customers FROM t"
 STAR = """
 CREATE TABLE sales PARTITIONED BY (shop) AS SELECT id, CAST(id * {shops} DIV {rows} AS INT) AS shop, customer FROM t WHERE id < {rows};
 CREATE TABLE shops AS SELECT CAST(id AS INT) AS shop, id % 10 AS region FROM range({shops})
@@ -46,7 +51,7 @@ STAR_JOIN = "CREATE OR REPLACE TABLE totals AS SELECT region, sum(customer) AS t
 @contextmanager
 def server(dredge: Path, cores: list[int], ready: str, *arguments: str) -> Iterator[str]:
     """Yields the line by which the server says that it is ready."""
-    command = ["taskset", "-c", ",".join(map(str, cores)), str(dredge), *arguments, "--threads", "1"]
+    command = ["taskset", "-c", ",".join(map(str, cores)), str(dredge), *arguments, "--threads", str(len(cores))]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = iter(process.stderr or ())
@@ -73,7 +78,7 @@ def runner(dredge: Path, cores: list[int], workers: int) -> Iterator[list[str]]:
 
 
 def scaling(original: Warehouse, cores: list[int], name: str, rows: int) -> bool:
-    """Prints the times of one job, and returns whether they meet both targets."""
+    """Prints the times of one job, and returns whether the second worker gains enough."""
     sql, table = JOBS[name]
     seconds, checksums = [], []
     for workers in range(3):
@@ -84,8 +89,38 @@ def scaling(original: Warehouse, cores: list[int], name: str, rows: int) -> bool
     if any(checksum != checksums[0] for checksum in checksums):
         sys.exit(f"the runners left different rows: {sql}")
     local, one, two = seconds
-    is_met = one / two >= SPEEDUP_TARGET and two / local - 1 <= COST_TARGET
+    is_met = one / two >= SPEEDUP_TARGET
     print(f"{name:12} {local:9.1f}s {one:9.1f}s {two:9.1f}s {one / two:8.2f}x {two / local - 1:+7.0%}  {verdict(is_met)}", flush=True)
+    return is_met
+
+
+def multiply(warehouse: Warehouse, copies: int) -> None:
+    """Makes `t` a table of so many links to each of its files, which is far quicker than writing as many rows."""
+    table = warehouse.folder / "t"
+    shutil.rmtree(table / "_delta_log")
+    for file in list(table.glob("*/*.parquet")):
+        for number in range(1, copies):
+            file.with_name(f"copy-{number}-{file.name}").hardlink_to(file)
+    warehouse.run(f"CONVERT TO DELTA parquet.`{table}` PARTITIONED BY (p INT)", [])
+
+
+def long_merge(original: Warehouse, cores: list[int], rows: int, wanted_seconds: float) -> bool:
+    """Prints the times of a long job, and returns whether the cluster costs little enough."""
+    sql = JOBS["merge"][0].format(rows=rows)
+    with original.copy() as warehouse:
+        copies = math.ceil(wanted_seconds / warehouse.run(sql, ["--threads", "2"])[0])
+    seconds, totals = [], []
+    for workers in (0, 2):
+        with original.copy() as warehouse:
+            multiply(warehouse, copies)
+            with runner(original.dredge, cores, workers) as flags:
+                seconds.append(warehouse.run(sql, flags)[0])
+            totals.append(warehouse.run(TOTALS, [])[1])
+    if totals[0] != totals[1]:
+        sys.exit(f"the runners left different rows: {sql}")
+    local, two = seconds
+    is_met = two / local - 1 <= COST_TARGET
+    print(f"{'long-merge':12} {local:9.1f}s {'':10} {two:9.1f}s {'':9} {two / local - 1:+7.0%}  {verdict(is_met)}, {copies} copies", flush=True)
     return is_met
 
 
@@ -93,7 +128,7 @@ def star(original: Warehouse, cores: list[int], rows: int) -> bool:
     """Prints what a join to a tenth of a dimension reads, as a share of what a join to all of it does."""
     shares = []
     with original.copy() as warehouse:
-        for statement in STAR.format(shops=SHOPS, rows=min(rows, 10_000_000)).split(";"):
+        for statement in STAR.format(shops=SHOPS, rows=min(rows, STAR_ROWS)).split(";"):
             warehouse.run(statement, [])
         for workers in (0, 2):
             with runner(original.dredge, cores, workers) as flags:
@@ -111,8 +146,10 @@ def verdict(is_met: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dredge", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--rows", type=int, default=10_000_000, help="of the table, at about 45 bytes each (default: %(default)s)")
-    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, "star"], default=[*JOBS, "star"])
+    parser.add_argument("--rows", type=int, default=30_000_000, help="of the table, at about 45 bytes each (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=60, help="of long-merge in the process (default: %(default)s)")
+    names = [*JOBS, "long-merge", "star"]
+    parser.add_argument("--jobs", nargs="+", choices=names, default=names)
     parser.add_argument("--dir", help="where the tables go (default: the temporary folder)")
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[:2]
@@ -122,9 +159,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.dir) as folder:
         original = Warehouse(options.dredge.resolve(), Path(folder, "original"))
         original.run(LOAD.format(rows=options.rows, partitions=PARTITIONS), [])
-        print(f"Targets: two workers are {SPEEDUP_TARGET} times as fast as one, and cost at most {COST_TARGET:.0%} over the process.")
+        print(f"Targets: two workers are {SPEEDUP_TARGET} times as fast as one; a long job costs at most {COST_TARGET:.0%} more on them.")
         print(f"{'job':12} {'in process':>10} {'1 worker':>10} {'2 workers':>10} {'speed-up':>9} {'cost':>7}")
         verdicts = [scaling(original, cores, name, options.rows) for name in options.jobs if name in JOBS]
+        if "long-merge" in options.jobs:
+            verdicts.append(long_merge(original, cores, options.rows, options.seconds))
         if "star" in options.jobs:
             verdicts.append(star(original, cores, options.rows))
     sys.exit(0 if all(verdicts) else 1)

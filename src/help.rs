@@ -1,7 +1,9 @@
-//! The examples at the end of every `--help`, and shell completions.
+//! Usage: the examples at the end of every `--help`, mistakes in the arguments, and shell completions.
 
 use crate::args::Cli;
+use crate::logs::{self, LogFormat};
 use clap::{Command, CommandFactory, FromArgMatches};
+use dredge_common::{Error, Kind, Result};
 
 /// By the command's words after `dredge`.
 const EXAMPLES: &[(&str, &[&str])] = &[
@@ -75,20 +77,37 @@ fn with_examples(command: Command, words: &str) -> Command {
         with_examples(inner, words.trim_start())
     });
     match EXAMPLES.iter().find(|(name, _)| *name == words) {
-        Some((_, lines)) if command.get_after_help().is_none() => {
-            command.after_help(format!("Examples:\n  {}", lines.join("\n  ")))
-        }
-        _ => command,
+        Some((_, lines)) => command.after_help(format!("Examples:\n  {}", lines.join("\n  "))),
+        None => command,
     }
 }
 
 /// Reads the arguments, or prints help or a usage error and exits.
 pub fn parse() -> Cli {
     let mut command = with_examples(Cli::command(), "");
-    Cli::from_arg_matches(&command.get_matches_mut()).unwrap_or_else(|error| error.format(&mut command).exit())
+    let matches = command.try_get_matches_from_mut(std::env::args_os());
+    let cli = matches.and_then(|matches| Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut command)));
+    cli.unwrap_or_else(|error| {
+        if !(error.use_stderr() && asks_for_json()) {
+            error.exit()
+        }
+        let (text, kind) = (error.to_string(), Kind::Request);
+        logs::start(LogFormat::Json, None, false);
+        logs::failure(&Error::new(kind, text.trim_start_matches("error: ").trim_end()), None);
+        std::process::exit(kind.exit_code().into())
+    })
 }
 
-pub fn print_completions(shell: clap_complete::Shell) -> dredge_common::Result<()> {
+/// Of arguments that cannot be parsed.
+fn asks_for_json() -> bool {
+    let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    match words.join("=").rsplit_once("--log-format=") {
+        Some((_, rest)) => rest.starts_with("json"),
+        None => std::env::var_os("DREDGE_LOG_FORMAT").is_some_and(|format| format == "json"),
+    }
+}
+
+pub fn print_completions(shell: clap_complete::Shell) -> Result<()> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "dredge", &mut script);

@@ -98,6 +98,7 @@ pub struct Printer {
 fn summary(result: &JobResult) -> Result<RecordBatch> {
     let counted = |name, count: u64| (name, Some(count.to_string()).filter(|_| count > 0));
     let sized = |name, bytes: u64| (name, Some(show_size(bytes)).filter(|_| bytes > 0 || result.dry_run));
+    let size = |(_, bytes): (&str, &str)| bytes.parse().ok().map(show_size);
     let tense = |done, planned| if result.dry_run { planned } else { done };
     let version = result.version.map_or(tense("unchanged", "dry run").into(), |version| version.to_string());
     let cells = [
@@ -118,6 +119,7 @@ fn summary(result: &JobResult) -> Result<RecordBatch> {
         sized(tense("copied", "to copy"), result.bytes_copied),
         sized(tense("encoded", "to rewrite"), result.bytes_written.saturating_sub(result.bytes_copied)),
         sized("to skip", result.bytes_skipped),
+        (tense("freed", "to free"), result.own_columns().find(|(name, _)| *name == "bytes_removed").and_then(size)),
         counted("tasks reused", result.tasks_reused),
         ("seconds", Some(format!("{:.2}", result.seconds))),
     ];

@@ -8,7 +8,7 @@ use arrow::array::{Array, ArrayRef, AsArray, downcast_integer_array};
 use arrow::compute::cast;
 use arrow::datatypes::*;
 use std::ops::Range;
-use twox_hash::XxHash64;
+pub use twox_hash::XxHash64;
 
 /// Keeps values of different kinds apart.
 #[derive(Clone, Copy)]

@@ -173,3 +173,21 @@ fn a_time_finds_the_version_that_was_current() {
         assert_eq!(sandbox.rows(&format!("SELECT count(*) FROM t TIMESTAMP AS OF '{}'", row[1])), [row[0].clone()]);
     }
 }
+
+#[test]
+fn an_update_larger_than_its_buffer_is_applied_in_parts() {
+    for vectors in [false, true] {
+        let mut sandbox = Sandbox::in_memory();
+        sandbox.job(&format!(
+            "CREATE TABLE t TBLPROPERTIES ('delta.enableDeletionVectors' = '{vectors}') AS {ROWS}(100000);
+             INSERT INTO t {ROWS}(100000, 200000); INSERT INTO t {ROWS}(200000, 300000); OPTIMIZE t"
+        ));
+        let changed = "SELECT id, a, b, CASE WHEN b < 400 THEN concat(c, ' and more') ELSE c END AS c FROM t";
+        let expected = sandbox.rows(&FINGERPRINT.replace("FROM t", &format!("FROM ({changed})")));
+        let tight = dredge_worker::Resources { memory: 16 << 20, ..(*sandbox.session.resources).clone() };
+        let mut sandbox = Sandbox::new(sandbox.session.options.clone(), tight);
+        sandbox.job("UPDATE t SET c = concat(c, ' and more') WHERE b < 400");
+        assert_eq!(sandbox.snapshot("t").files.len(), 1 + usize::from(vectors));
+        assert_eq!(sandbox.rows(FINGERPRINT), expected);
+    }
+}

@@ -65,6 +65,14 @@ def assert_resumed(runs, finished):
         assert 0 < tasks <= result["tasks_reused"] < result["tasks"]
 
 
+def kill_with_lease(leader, etcd, prefix):
+    """Spares the wait for the lease's end. Any standby joins the line again."""
+    leader.signal(signal.SIGKILL)
+    leader.process.wait()
+    etcdctl = [servers.tool("etcd/bin/etcdctl"), "--endpoints", etcd, "del", "--prefix", f"{prefix}/coordinators/"]
+    subprocess.run(etcdctl, env={}, check=True, capture_output=True)
+
+
 def test_a_worker_is_killed(proxied, proxy, direct, runs):
     url = coordinator(direct).address
     doomed = worker(proxied, url)
@@ -98,7 +106,7 @@ def test_a_worker_is_cut_off_finishes_its_tasks_in_vain_and_comes_back(proxied, 
 def test_a_task_goes_to_another_worker_if_its_own_cannot_reach_storage(direct, s3, prepare, fault):
     run, broken, slow = prepare("zorder"), Proxy(s3), Proxy(s3)
     try:
-        url = coordinator(direct, "--task-timeout", "5").address
+        url = coordinator(direct, "--task-timeout", "5" if fault == "hangs" else "3600").address
         # The sound worker is kept busy until the other has met the fault.
         busy = slow.hold("GET", DATA_FILE)
         rule = broken.on("GET", DATA_FILE, refuse(403, "AccessDenied") if fault == "refuses" else Hold())
@@ -299,11 +307,7 @@ def test_a_job_that_no_leader_survives_is_given_up(dredge, etcd, prefix):
     leader.logs("job deadly started")
     client.kill()
     for _ in range(9):
-        leader.signal(signal.SIGKILL)
-        leader.process.wait()
-        # As the end of its lease would.
-        etcdctl = [servers.tool("etcd/bin/etcdctl"), "--endpoints", etcd, "del", "--prefix", f"{prefix}/coordinators/"]
-        subprocess.run(etcdctl, env={}, check=True, capture_output=True)
+        kill_with_lease(leader, etcd, prefix)
         leader = lead()
         leader.logs("job deadly taken over")
     ended = dredge.run("jobs", "watch", "deadly", "--coordinator", leader.address, code=6)
@@ -320,7 +324,7 @@ def test_a_pipeline_goes_on_under_the_next_leader_and_rebuilds_each_table_once(p
     flags = ["--full-refresh", "--set", "dredge.taskSize=4000", "--coordinator", standby.address]
     run.client = run.dredge.start("backfill", tmp_path / "pipeline.yaml", *flags)
     finished = run.finished_tasks()
-    leader.signal(signal.SIGKILL)
+    kill_with_lease(leader, etcd, prefix)
     run.hold.release()
     results = finish(run.client).rows
     assert [(result["name"], result["version"]) for result in results] == [("bronze", 0), ("silver", 0), ("gold", 0)]

@@ -52,6 +52,29 @@ def test_output_takes_the_last_statement(dredge):
     assert (dredge.home / "rows.csv").read_text() == 'n,text,nothing\n1,"a,""b""",\n'
 
 
+def test_output_takes_every_job_of_maintain(dredge):
+    dredge.sql(";".join(f"CREATE TABLE {name} AS SELECT 1 AS n" + f"; INSERT INTO {name} VALUES (2)" * 2 for name in "ab"))
+    for expected in [["a", "b"], []]:
+        assert dredge.run("maintain", dredge.warehouse, "--output", "jobs.parquet").stdout == ""
+        jobs = pq.read_table(dredge.home / "jobs.parquet")
+        assert set(jobs.column_names) >= JOB_COLUMNS
+        assert sorted(job["table"][-1] for job in jobs.to_pylist() if job["operation"] == "OPTIMIZE") == expected
+
+
+def test_a_job_with_other_columns_gets_its_own_csv_header(dredge):
+    lines = list(csv.reader(dredge.sql(f"{TWO_FILES}; RESTORE t TO VERSION AS OF 0", "--format", "csv").stdout.splitlines()))
+    assert [line[0] == "operation" for line in lines] == [True, False, False, True, False]
+    assert len(lines[0]) == len(lines[2]) < len(lines[3]) == len(lines[4])
+
+
+def test_a_person_sees_what_a_vacuum_freed(dredge, table):
+    dredge.sql("CREATE TABLE t AS SELECT 1 AS n; DELETE FROM t")
+    (add,) = table.actions(0, "add")
+    unchecked = "spark.databricks.delta.retentionDurationCheck.enabled=false"
+    shown = dredge.sql("VACUUM t RETAIN 0 HOURS", "--set", unchecked, "--format", "table").stdout
+    assert "freed" in shown and f"| {add['size']} B " in shown
+
+
 def test_sql_comes_from_a_file_or_standard_input(dredge):
     script = "-- a comment; with a semicolon\nSELECT ';' AS a;\nSELECT 2 AS a;\n"
     (dredge.home / "script.sql").write_text(script)
@@ -124,8 +147,9 @@ def test_merge_applies_a_change_log(dredge, table, extension):
 
 def test_the_demo_runs_the_three_jobs(dredge):
     shown = dredge.using(DREDGE_FORMAT=None).run("demo", "tour").stdout
-    silver = LocalTable(dredge.home / "tour" / "silver")
-    assert [silver.info(version)["operation"] for version in silver.versions()][1:] == ["MERGE", "OPTIMIZE"]
+    for name, operations in [("bronze", ["MERGE"]), ("silver", ["WRITE", "OPTIMIZE"])]:
+        table = LocalTable(dredge.home / "tour" / name)
+        assert [table.info(version)["operation"] for version in table.versions()][1:] == operations
     read_before, of_before, read_after, of_after = map(int, re.search(r"read (\d+) of (\d+) .* reads (\d+) of (\d+)", shown).groups())
     assert read_after / of_after < read_before / of_before / 2
 

@@ -148,6 +148,8 @@ def test_the_chart_runs_a_cluster_with_tls_and_etcd_that_outlives_its_leader(dre
     spot = {"nodeSelector": {"capacity": "spot"}, "tolerations": [{"key": "spot", "operator": "Exists"}]}
     values = {"tls": {"secretName": "dredge-tls"}, "serviceAccount": {"annotations": role}, "podLabels": {"identity": True}}
     values["worker"] = spot | {"autoscaling": {"enabled": True}, "spill": {"storageClass": "fast"}}
+    # No load on the machine can then depose the leader.
+    values["env"] = [{"name": "DREDGE_LEASE", "value": "600"}]
     with servers.etcd(tmp_path, etcds) as etcd:
         token = install(kubernetes, tmp_path, values | {"etcd": {"urls": [etcd], "secretName": "etcd-tls"}})
         leader, standby = start_coordinators(dredge, kubernetes, 2)

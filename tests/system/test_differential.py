@@ -1,25 +1,24 @@
 """Random statements on dredge and on Delta Spark, each with its own copy of a random table.
 
 After every statement the two must agree on whether it failed and why, on the schema, the rows and the change feed.
-With an odd seed, Spark also takes turns with dredge on dredge's copy. At the end both engines read both copies,
-through their checkpoints and from the JSON log alone.
+With an odd seed, Spark also takes turns with dredge on dredge's copy. At the end dredge reads both copies and Spark
+reads dredge's, through their checkpoints and from the JSON log alone.
 
-DREDGE_DIFF_SEEDS (`first-last`, or a list with commas) and DREDGE_DIFF_STATEMENTS (for each seed) size the run."""
+DREDGE_DIFF_SEEDS (`first-last`, or a list with commas) and DREDGE_DIFF_STATEMENTS (for each seed) size the run.
+DREDGE_DIFF_RECORDS names a folder that keeps Spark's side from one run to the next."""
 
 import json
 import os
 import random
-import re
 import shutil
-from collections import Counter
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
-from py4j.protocol import Py4JJavaError
-from pyspark.errors import PySparkException
 
+from harness import reference
 from harness.binary import PATIENCE_SECONDS
-from harness.random_sql import Author, spelled
+from harness.reference import columns_of, feed_of, fields_of, latest
 from harness.rows import assert_same
 from harness.spark import name
 from harness.table import LocalTable
@@ -30,25 +29,7 @@ SEEDS = [
     for ends in (part.split("-") for part in os.environ.get("DREDGE_DIFF_SEEDS", "0-2").split(","))
     for seed in range(int(ends[0]), int(ends[-1]) + 1)
 ]
-
-# Spark's errors that dredge reports with exit 4. Its others are wrong requests, exit 2.
-REFUSED_DATA = re.compile("OVERFLOW|OUT_OF_RANGE|VIOLAT|NOT_NULL|MULTIPLE_SOURCE_ROW|REPLACE_WHERE_MISMATCH")
-
-
-@pytest.fixture(scope="module")
-def tally(request):
-    tally = Counter()
-    yield tally
-    with request.config.pluginmanager.get_plugin("capturemanager").global_and_fixture_disabled():
-        print(f"\ndifferential test: {tally['agreed']} statements agreed ({tally['refused']} of them refused) on {tally['tables']} tables")
-
-
-def latest(table, kind):
-    return next(actions[0] for version in reversed(table.versions()) if (actions := table.actions(version, kind)))
-
-
-def fields_of(table):
-    return json.loads(latest(table, "metaData")["schemaString"])["fields"]
+SPARKS_SHARE = 0.15
 
 
 def outline(json_value):
@@ -68,104 +49,85 @@ def without_checkpoints(table):
 
 
 class Pair:
-    def __init__(self, dredge, spark, seed):
-        self.dredge, self.spark, self.random = dredge, spark, random.Random(seed)
-        self.author, self.takes_turns = Author(self.random), seed % 2 == 1
+    """dredge's table, and Spark's as it was after the same statement."""
+
+    def __init__(self, dredge, spark, record):
+        self.dredge, self.spark, self.record = dredge, spark, record
         self.ours, self.theirs = (LocalTable(Path(dredge.warehouse, side)) for side in ("ours", "theirs"))
-        # Spark reads no feed across a change of columns other than an addition.
-        self.feed_starts = [0, 0]
+        shutil.copytree(record / "table", self.theirs.path, ignore=shutil.ignore_patterns("0" * 16 + "*", "*_last_checkpoint*"))
 
-    def on_spark(self, text, settings, table):
-        """The exit code that dredge would give, and the message."""
-        for setting in settings.items():
-            self.spark.conf.set(*setting)
-        try:
-            self.spark.sql(text.replace("$t", name(table)))
-            return 0, ""
-        except (PySparkException, Py4JJavaError) as error:
-            message = str(error).split("JVM stacktrace")[0].split("\n\tat ")[0]
-            return 4 if REFUSED_DATA.search(message) else 2, message[:600]
-        finally:
-            for setting in settings:
-                self.spark.conf.unset(setting)
+    def reveal(self, versions):
+        for version in versions:
+            for file in (self.record / "table" / "_delta_log").glob(f"{version:020}.*"):
+                shutil.copy(file, self.theirs.path / "_delta_log")
 
-    def on_dredge(self, text, settings, table):
-        flags = [f"--set={setting}={value}" for setting, value in settings.items()]
-        process = self.dredge.start("sql", text.replace("$t", name(table)), *flags)
+    def on_dredge(self, step):
+        flags = [f"--set={setting}={value}" for setting, value in step.settings.items()]
+        process = self.dredge.start("sql", step.text.replace("$t", name(self.ours)), *flags)
         message = process.communicate(timeout=PATIENCE_SECONDS)[1]
         return process.returncode, message
 
-    def create(self):
-        text, creator = self.author.create()
-        creator = creator or self.random.choice(["dredge", "dredge", "spark"])
-        print(f"{text}; -- by {creator}")
-        assert (self.on_spark if creator == "spark" else self.on_dredge)(text, {}, self.ours) == (0, "")
-        shutil.copytree(self.ours.path, self.theirs.path)
-        self.has_feed, self.has_row_ids, self.is_clustered = (word in text for word in ("ChangeDataFeed", "RowTracking", "CLUSTER"))
+    def create(self, step, by_spark):
+        print(f"{step.text}; --{' by Spark' * by_spark}")
+        self.reveal([0])
+        if by_spark:
+            shutil.copytree(self.theirs.path / "_delta_log", self.ours.path / "_delta_log", ignore=shutil.ignore_patterns("_*"))
+        else:
+            assert self.on_dredge(step) == (0, "")
+        self.has_feed, self.has_row_ids = (word in step.text for word in ("ChangeDataFeed", "RowTracking"))
 
-    def columns(self):
-        """All but the identity column, whose values are each engine's own."""
-        return ", ".join(each["name"] for each in fields_of(self.theirs) if each["name"] != "id")
-
-    def step(self, is_first):
-        """Returns whether the statement was refused."""
-        tables, fields = (self.ours, self.theirs), fields_of(self.theirs)
-        statement = self.author.statement(latest(self.theirs, "metaData"), fields, self.is_clustered, is_first)
-        is_sparks_turn = self.takes_turns and self.random.random() < 0.3
-        print(f"{statement.text}; -- {statement.settings or ''}{' by Spark' * is_sparks_turn}")
+    def step(self, step, by_spark):
+        print(f"{step.text}; -- {step.settings or ''}{' by Spark' * by_spark}")
+        tables = (self.ours, self.theirs)
         before = [table.version() for table in tables]
-        expected = self.on_spark(statement.text, statement.settings, self.theirs)
-        actual = (self.on_spark if is_sparks_turn else self.on_dredge)(statement.text, statement.settings, self.ours)
-        assert actual[0] == expected[0], f"dredge: {actual}\nSpark: {expected}"
+        self.reveal(range(before[1] + 1, step.version + 1))
+        code, message = reference.run(self.spark, step.text, step.settings, self.ours) if by_spark else self.on_dredge(step)
+        assert code == step.code, f"ours: {message}\nSpark's: {step.message}"
+        assert code != 0 or not message, "a warning"
+        assert code == 0 or self.ours.version() == before[0]
         assert outline(fields_of(self.ours)) == outline(fields_of(self.theirs))
+        if before == [table.version() for table in tables]:
+            return
 
-        queries = [f"SELECT {side} AS side, {self.columns()} FROM {name(table)}" for side, table in enumerate(tables)]
+        columns = columns_of(self.theirs)
+        queries = [f"SELECT {side} AS side, {columns} FROM {name(table)}" for side, table in enumerate(tables)]
         for side, table in enumerate(tables):
             if self.has_feed and table.version() > before[side]:
-                changes = f"table_changes('{name(table)}', {before[side] + 1})"
-                queries.append(f"SELECT {side} AS side, {self.columns()}, _change_type FROM {changes}")
+                queries.append(f"SELECT {side} AS side, {columns}, _change_type FROM table_changes('{name(table)}', {before[side] + 1})")
         found = [[], []]
         for row in self.dredge.sql(";".join(queries)).rows:
             found[row.pop("side")].append((json.dumps(row),))
         assert_same(*found, "the rows and the changes")
 
-        kept = {(each["name"], spelled(each["type"])) for each in fields_of(self.theirs)}
-        if not {(each["name"], spelled(each["type"])) for each in fields} <= kept:
-            self.feed_starts = [table.version() + 1 for table in tables]
-        return actual[0] != 0
-
     def check_reads(self):
-        def by_spark(query):
-            return self.spark.sql(query).toArrow()
-
-        def rows(table):
-            return f"SELECT {self.columns()} FROM {name(table)}"
-
-        expected, bare = by_spark(rows(self.theirs)), without_checkpoints(self.ours)
-        for table in (self.ours, bare):
-            assert_same(by_spark(rows(table)), expected, f"{table.path.name} by Spark")
+        expected, bare = pq.read_table(self.record / "rows.parquet"), without_checkpoints(self.ours)
+        columns = columns_of(self.theirs)
         for table in (self.ours, bare, self.theirs, without_checkpoints(self.theirs)):
-            assert_same(self.dredge.query(rows(table)), expected, f"{table.path.name} by dredge")
-
-        starts = list(zip((self.ours, self.theirs), self.feed_starts, strict=True))
-        if self.has_feed and all(start <= table.version() for table, start in starts):
-            ours, theirs = (f"FROM table_changes('{name(table)}', {start})" for table, start in starts)
-            changes = f"SELECT {self.columns()}, _change_type"
-            feed = by_spark(f"{changes}, _commit_version {ours}")
-            assert_same(self.dredge.query(f"{changes}, _commit_version {ours}"), feed, "our feed by dredge")
-            assert_same(feed.drop_columns("_commit_version"), by_spark(f"{changes} {theirs}"), "the feeds by Spark")
-
+            assert_same(self.dredge.query(f"SELECT {columns} FROM {name(table)}"), expected, f"{table.path.name} by dredge")
         unique = ["id"] * any(each["name"] == "id" for each in fields_of(self.ours)) + ["_metadata.row_id"] * self.has_row_ids
-        for values in by_spark(f"SELECT {', '.join(unique)} FROM {name(self.ours)}").columns if unique else []:
-            assert len(values.drop_null().unique()) == len(values)
+        for table in (self.ours, bare):
+            rows = self.spark.sql(f"SELECT {', '.join([columns, *unique])} FROM {name(table)}").toArrow()
+            assert_same(rows.select(expected.column_names), expected, f"{table.path.name} by Spark")
+            for values in rows.drop_columns(expected.column_names).columns:
+                assert len(values.drop_null().unique()) == len(values)
+
+        if (ours := feed_of(self.ours)) and (theirs := feed_of(self.theirs)):
+            feed, expected = self.spark.sql(ours).toArrow(), pq.read_table(self.record / "feed.parquet")
+            assert_same(self.dredge.query(ours), feed, "our feed by dredge")
+            assert_same(self.dredge.query(theirs), expected, "Spark's feed by dredge")
+            assert_same(feed.drop_columns("_commit_version"), expected.drop_columns("_commit_version"), "the feeds by Spark")
+
+        protocols = [latest(table, "protocol") for table in (self.ours, self.theirs)]
+        ours, theirs = ((each["minReaderVersion"], sorted(each.get("readerFeatures", []))) for each in protocols)
+        assert ours == theirs
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_dredge_and_spark_agree(dredge, spark, tally, seed):
-    pair = Pair(dredge, spark, seed)
-    pair.create()
-    for number in range(STATEMENTS):
-        tally["refused"] += pair.step(is_first=number == 0)
-        tally["agreed"] += 1
+def test_dredge_and_spark_agree(dredge, spark, tmp_path, seed):
+    record = Path(os.environ.get("DREDGE_DIFF_RECORDS", tmp_path), f"{seed}-{STATEMENTS}")
+    creation, *steps = reference.steps_of(spark, seed, STATEMENTS, record)
+    pair, turns = Pair(dredge, spark, record), random.Random(seed)
+    pair.create(creation, by_spark="Iceberg" in creation.text or seed % 3 == 2)
+    for step in steps:
+        pair.step(step, by_spark=seed % 2 == 1 and turns.random() < SPARKS_SHARE)
     pair.check_reads()
-    tally["tables"] += 1

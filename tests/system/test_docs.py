@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.binary import PATIENCE_SECONDS
-from harness.servers import tool
+from harness.servers import minio, tool
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
@@ -26,8 +26,15 @@ def prose(path):
     return re.sub(r"^```.*?^```$", "", path.read_text(), flags=re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(script, PAGES))
-def test_the_examples_run(dredge, page, tmp_path):
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """The examples have the bucket `lake` to themselves."""
+    with minio(tmp_path_factory.mktemp("minio")) as store:
+        yield store
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if script(page)])
+def test_the_examples_run(dredge, s3, page, tmp_path):
     for folder in ["examples", "deploy"]:
         shutil.copytree(ROOT / folder, dredge.home / folder)
     (tmp_path / "dredge").symlink_to(dredge.binary)
@@ -35,7 +42,7 @@ def test_the_examples_run(dredge, page, tmp_path):
     with open(tmp_path / "log", "w") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         shell = subprocess.Popen(
-            ["bash", "-euxo", "pipefail", "-c", script(page)], cwd=dredge.home, env=variables, process_group=0, **streams
+            ["bash", "-euxo", "pipefail", "-c", script(page)], cwd=dredge.home, env=variables | s3.variables, process_group=0, **streams
         )
     try:
         assert shell.wait(PATIENCE_SECONDS) == 0, (tmp_path / "log").read_text()[-3000:]

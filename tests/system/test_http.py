@@ -22,8 +22,13 @@ tables:
     expect:
       - {name: positive, check: amount > 0, on_fail: quarantine}
   gold:
-    sql: SELECT sum(amount) AS total FROM silver
+    sql: SELECT sum(amount) AS total FROM silver WHERE id IN (SELECT id FROM bronze)
 """
+LINES_CROSS_NO_BOX = """[...document.querySelectorAll('#graph path')].every((line) => {
+  const { x, y } = line.getPointAtLength(line.getTotalLength() / 2).matrixTransform(line.getScreenCTM());
+  const boxes = [...document.querySelectorAll('#graph rect')].map((box) => box.getBoundingClientRect());
+  return boxes.every((box) => x < box.left || x > box.right || y < box.top || y > box.bottom);
+})"""
 
 
 def serve(dredge, *flags):
@@ -70,7 +75,9 @@ def test_without_a_token_it_keeps_to_loopback(dredge):
         web.get(f"{url}/api/v1/jobs", Host=host).status for host in ["localhost:1", "[::1]", "example.test", "127.0.0.1.example.test"]
     ]
     assert statuses == [200, 200, 403, 403]
-    assert web.get(f"{url}/api/v1/jobs/any", method="DELETE").status == 405
+    for method, path, status in [("DELETE", "jobs/any", 405), ("GET", "job", 404)]:
+        refused = web.get(f"{url}/api/v1/{path}", method=method)
+        assert refused.status == status and refused.json["error"]
 
 
 def test_a_token_guards_all_but_the_probes_and_the_empty_page(dredge):
@@ -140,5 +147,14 @@ def test_the_dashboard_draws_a_pipeline(dredge, page, tmp_path):
     finish(client)
     page.shows("#graph g.succeeded", "gold")
     assert sorted(page.texts("#graph .name")) == ["bronze", "gold", "silver", "silver_quarantine"]
-    assert page.evaluate("document.querySelectorAll('#graph path').length") == 3
+    assert page.evaluate("document.querySelectorAll('#graph path').length") == 4
+    assert page.evaluate(LINES_CROSS_NO_BOX)
     page.photograph(tmp_path / "pipeline.png")
+
+    (dredge.home / "landing" / "b.json").write_text('{"id": 3, "amount": -1}\n')
+    (dredge.home / "pipeline.yaml").write_text(PIPELINE.replace("quarantine", "fail"))
+    dredge.run("backfill", "pipeline.yaml", "--job-id", "strict", "--coordinator", server.address, code=4)
+    page.open(f"{url}/#strict")
+    page.shows("#graph g.failed", "silver")
+    assert (page.texts("#graph .succeeded .name"), page.texts("#graph .waiting .name")) == (["bronze"], ["gold"])
+    page.photograph(tmp_path / "failed.png")

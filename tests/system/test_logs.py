@@ -20,6 +20,12 @@ def test_an_error_is_one_json_line_with_its_exit_code(dredge):
     assert json.loads(line).items() >= {"level": "error", "job_id": "nightly", "exit_code": 2}.items()
 
 
+def test_a_mistake_in_the_arguments_is_a_json_line_too(dredge):
+    for ended in [dredge.run("optimize", "--log-format", "json", code=2), dredge.using(DREDGE_LOG_FORMAT="json").run("optimize", code=2)]:
+        line = json.loads(ended.stderr)
+        assert (line["level"], line["exit_code"]) == ("error", 2) and "<TABLE>" in line["message"]
+
+
 def test_text_logs_are_quiet_until_asked(dredge):
     assert dredge.sql(SCRIPT).stderr == ""
     lines = dredge.sql("DELETE FROM t WHERE id = 3", "--job-id", "nightly", "--log-level", "debug").stderr.splitlines()

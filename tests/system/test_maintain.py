@@ -9,6 +9,7 @@ import pytest
 from deltalake import DeltaTable
 
 from harness.binary import finish
+from harness.cluster import coordinator, worker
 
 DAY = 86_400
 
@@ -144,3 +145,14 @@ def test_inspect_draws_the_table_and_names_the_job(dredge):
     dredge.run("inspect", "t", "--html", "t.html")
     html = (dredge.home / "t.html").read_text()
     assert "p=&lt;b&gt;" in html and "<b>" not in html
+
+
+def test_maintain_and_verify_run_on_a_cluster(dredge):
+    dredge.sql(fragmented("a") + fragmented("b", 2))
+    url = coordinator(dredge).address
+    helper = worker(dredge, url, "--log-level", "debug")
+    assert maintain(dredge, "--dry-run", "--coordinator", url).rows[0]["files"] == 3
+    assert jobs(dredge, "--coordinator", url) == [("a", "OPTIMIZE"), ("b", "OPTIMIZE")]
+    helper.logs("attempt started", 2)
+    dredge.run("verify", "a", "a@v2", "--coordinator", url)
+    assert len(dredge.run("verify", "a", "b", "--key", "id", "--coordinator", url, code=7).rows) == 10

@@ -141,3 +141,24 @@ def test_spark_honours_dredges_transaction_version(dredge, spark, table):
         writer.options(txnAppId="app", txnVersion=version).save(table.url)
     dredge.sql(f"{settings} 2; INSERT INTO t VALUES (2)")
     assert_same(table.rows(), [(1,), (20,)])
+
+
+def test_lengths_within_nested_columns(dredge, spark, table):
+    spark.sql(f"CREATE TABLE {name(table)} (s STRUCT<free: STRING, code: CHAR(3)>, m MAP<STRING, ARRAY<VARCHAR(2)>>) USING delta")
+    insert = "INSERT INTO t VALUES (named_struct('free', 'long enough', 'code', '{}'), map('key', array('{}', NULL))), (NULL, NULL)"
+    dredge.sql(insert.format("é", "ab  "))
+    assert "too long for char(3)" in dredge.sql(insert.format("abcd", ""), code=4).stderr
+    assert "too long for varchar(2)" in dredge.sql(insert.format("", "abc"), code=4).stderr
+    query = f"SELECT s.code, m['key'] AS items FROM {name(table)}"
+    for rows in (spark.sql(query).toArrow(), dredge.query(query)):
+        assert_same(rows, [("é  ", ("ab", None)), (None, None)])
+
+
+def test_variants_pass_between_the_engines(dredge, spark, table):
+    spark.sql(f"""CREATE TABLE {name(table)} USING delta AS SELECT id, parse_json('{{"n":' || id || '}}') AS v FROM range(1, 4, 1, 1)""")
+    dredge.sql("""
+        INSERT INTO t VALUES (4, parse_json('[true]')), (5, NULL); DELETE FROM t WHERE id = 1;
+        MERGE WITH SCHEMA EVOLUTION INTO t USING (SELECT 2 AS id, parse_json('7') AS w) s ON t.id = s.id WHEN MATCHED THEN UPDATE SET *;
+        OPTIMIZE t ZORDER BY (id)""")
+    expected = [(2, '{"n":2}', "7"), (3, '{"n":3}', None), (4, "[true]", None), (5, None, None)]
+    assert_same(spark.sql(f"SELECT id, to_json(v) AS v, to_json(w) AS w FROM {name(table)}").toArrow(), expected)

@@ -5,15 +5,18 @@ import os
 import re
 import shutil
 import time
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from harness import cluster
 from harness.rows import assert_same
+from harness.servers import BUCKET
 from harness.spark import name
-from harness.table import LocalTable
+from harness.table import LocalTable, S3Table
 
 UNCHECKED = "SET spark.databricks.delta.retentionDurationCheck.enabled = false"
 HARD = "a b#%+=é"
@@ -41,6 +44,10 @@ def latest(table, kind):
     return next(actions[0] for version in reversed(table.versions()) if (actions := table.actions(version, kind)))
 
 
+def protocol(table):
+    return {key: set(value) if isinstance(value, list) else value for key, value in latest(table, "protocol").items()}
+
+
 def assert_agree(spark, dredge, table, expected):
     """Both engines read `expected` in a table that dredge wrote."""
     assert_same(spark.sql(f"SELECT * FROM {name(table)}").toArrow(), expected, "Spark's rows")
@@ -55,6 +62,7 @@ def test_alter_leaves_the_table_that_spark_would(spark, dredge, table):
         spark.sql(f"ALTER TABLE {name(twin)} {change}")
         ours, theirs = table.info(version), twin.info(version)
         assert (ours["operation"], set(ours["operationParameters"])) == (theirs["operation"], set(theirs["operationParameters"]))
+        assert protocol(table) == protocol(twin), change
     assert json.loads(latest(table, "metaData")["schemaString"]) == json.loads(latest(twin, "metaData")["schemaString"])
     for statement in ["DESCRIBE", "SHOW TBLPROPERTIES", "SHOW COLUMNS IN"]:
         expected = [row.asDict() for row in spark.sql(f"{statement} {name(twin)}").collect()]
@@ -67,6 +75,26 @@ def test_alter_leaves_the_table_that_spark_would(spark, dredge, table):
     dredge.sql(insert.format(name(twin)))
     assert_agree(spark, dredge, table, spark.sql(f"SELECT * FROM {name(twin)}").toArrow())
     assert sorted(row[0] for row in spark.sql(f"SELECT _metadata.row_id FROM {name(table)}").collect()) == [0, 1, 2, 3]
+
+
+def test_history_and_detail_are_sparks(spark, dredge, table):
+    dredge.sql("CREATE TABLE t (k INT, p STRING) PARTITIONED BY (p) COMMENT 'tides' TBLPROPERTIES ('delta.enableChangeDataFeed' = true)")
+    spark.sql(f"INSERT INTO {name(table)} VALUES (1, 'a'), (2, 'b')")
+    dredge.sql("DELETE FROM t WHERE k = 1; ALTER TABLE t ADD COLUMN v INT")
+    # A bucket's file times are whole seconds, so commits share them.
+    for version in table.versions():
+        os.utime(table.path / f"_delta_log/{version:020}.json", (1_700_000_000, 1_700_000_000))
+    moved = copy_of(table)
+    for statement in ["DESCRIBE HISTORY", "DESCRIBE DETAIL"]:
+        ours, theirs = dredge.query(f"{statement} {name(moved)}"), spark.sql(f"{statement} {name(moved)}").toArrow()
+        assert ours.column_names == theirs.column_names
+        if "location" in ours.column_names:
+            assert ours["location"].to_pylist() == [moved.url]
+            assert set(ours["tableFeatures"][0].as_py()) == set(theirs["tableFeatures"][0].as_py())
+            theirs = theirs.drop(["location", "tableFeatures"])
+        assert_same(ours.select(theirs.column_names), theirs, statement)
+    [_, _, inserted, _] = dredge.sql("DESCRIBE HISTORY t").rows
+    assert len(dredge.sql(f"RESTORE t TO TIMESTAMP AS OF '{inserted['timestamp']}'; SELECT k FROM t").rows) == 1 + 2
 
 
 def test_restore_clone_truncate_and_vacuum(spark, dredge, table):
@@ -125,6 +153,76 @@ def test_convert_and_generate(spark, dredge, table):
     shutil.rmtree(table.path / "_symlink_format_manifest")
     dredge.sql("GENERATE symlink_format_manifest FOR TABLE t")
     assert manifests() == expected
+
+
+def test_convert_takes_the_types_that_spark_does(spark, dredge, table):
+    columns = {
+        "u8": pa.array([0, 255], pa.uint8()),
+        "u32": pa.array([1, 2**32 - 1], pa.uint32()),
+        "u64": pa.array([1, 2**64 - 1], pa.uint64()),
+        "money": [Decimal("-1.25"), Decimal("3.50")],
+        "day": [date(1970, 1, 1), None],
+        "old": pa.array([datetime(1999, 1, 1, tzinfo=UTC), datetime(2030, 1, 1, tzinfo=UTC)]),
+        "word": pa.array(["é" * 40, "a"], pa.large_string()).dictionary_encode(),
+        "bytes": pa.array([b"\xff\x00", b"ab"], pa.binary(2)),
+        "tags": pa.array([[("a", [1, None])], None], pa.map_(pa.string(), pa.list_(pa.int16()))),
+    }
+    table.path.mkdir()
+    pq.write_table(pa.table(columns), table.path / "a.parquet", use_deprecated_int96_timestamps=True, row_group_size=1)
+    pq.write_table(pa.table({"wall": [datetime(2030, 1, 2, 3, 4, 5, 678901)]}), table.path / "b.parquet")
+    twin = copy_of(table)
+    dredge.sql("CONVERT TO DELTA t")
+    spark.sql(f"CONVERT TO DELTA parquet.`{twin.url}`")
+    assert dredge.query("DESCRIBE t").to_pylist() == [row.asDict() for row in spark.sql(f"DESCRIBE {name(twin)}").collect()]
+    assert protocol(table) == protocol(twin)
+    assert_agree(spark, dredge, table, spark.sql(f"SELECT * FROM {name(twin)}").toArrow())
+    # Each would find nothing if the statistics were too tight.
+    for condition in [
+        "u8 > 200 AND u32 > 4000000000 AND u64 > 9223372036854775807 AND money > 3.49 AND old > '2029-01-01'",
+        f"word >= '{'é' * 40}' AND money < -1.24",
+        "wall >= TIMESTAMP_NTZ '2030-01-02 03:04:05.678901' AND day IS NULL",
+    ]:
+        query = f"SELECT count(*) AS n FROM {name(table)} WHERE {condition}"
+        assert (spark.sql(query).first().n, dredge.sql(query).row["n"]) == (1, 1), condition
+
+
+def test_a_whole_life_on_s3_through_a_coordinator(direct, s3, s3_table, prefix, table):
+    for part in ["a b", "50%25"]:
+        (table.path / f"p={part}").mkdir(parents=True)
+        pq.write_table(pa.table({"k": [1, 2]}), table.path / f"p={part}" / f"{HARD}.parquet")
+    s3_table.upload(table)
+    # Hadoop marks a folder with an empty object.
+    for marker in ["p=a b/", "p=gone/", f"stray {HARD}"]:
+        s3.client.put_object(Bucket=BUCKET, Key=s3_table.prefix + marker, Body=b"")
+    url = cluster.coordinator(direct).address
+    cluster.worker(direct, url, slots=2)
+
+    def sql(script, **options):
+        return direct.sql(script, "--coordinator", url, **options)
+
+    sql(f"""
+        CONVERT TO DELTA parquet.`{s3_table.url}` PARTITIONED BY (p STRING);
+        ALTER TABLE t SET TBLPROPERTIES ('delta.compatibility.symlinkFormatManifest.enabled' = true);
+        ALTER TABLE t ADD CONSTRAINT small CHECK (k < 10);
+        DELETE FROM t WHERE p = '50%'; RESTORE t TO VERSION AS OF 2; UPDATE t SET k = k + 2 WHERE p = 'a b';
+        CREATE TABLE near SHALLOW CLONE t; CREATE TABLE far DEEP CLONE t VERSION AS OF 0""")
+    first, last = [(1, "a b"), (2, "a b"), (1, "50%"), (2, "50%")], [(3, "a b"), (4, "a b"), (1, "50%"), (2, "50%")]
+    assert s3_table.read("_symlink_format_manifest/p=50%25/manifest").decode() == f"{s3_table.url}/p=50%25/{HARD}.parquet\n"
+    assert [row["tableName"] for row in sql("SHOW TABLES").rows] == ["far", "near", "t"]
+
+    before, vacuum = s3_table.files(), f"{UNCHECKED}; VACUUM t RETAIN 0 HOURS"
+    doomed = [f"p=a b/{HARD}.parquet", f"stray {HARD}"]
+    assert [row["path"] for row in sql(f"{vacuum} DRY RUN").rows] == [f"{s3_table.url}/{file}" for file in doomed]
+    assert [sql(vacuum).row["files_removed"] for _ in range(2)] == [2, 0]
+    assert sorted(set(before) - set(s3_table.files())) == doomed
+    for statement in ["SELECT * FROM t VERSION AS OF 0", "RESTORE t TO VERSION AS OF 0"]:
+        assert "vacuumed" in sql(statement, code=2).stderr
+    assert_same(s3_table.rows(), last)
+    assert_same(direct.query("SELECT * FROM near"), last)
+
+    sql("DROP TABLE near; DROP TABLE t")
+    assert [file for file in s3_table.files() if not file.endswith("/")] == []
+    assert_same(S3Table(s3, f"{prefix}/far").rows(), first)
 
 
 def test_a_cleaned_log_keeps_the_sidecars_that_it_needs(spark, dredge, table):

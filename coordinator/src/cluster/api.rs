@@ -106,8 +106,22 @@ impl Election for Node {
     }
 }
 
+/// Dropped with a worker's call, when its connection closes.
+struct Attendance<'a>(&'a Node, String);
+
+impl Drop for Attendance<'_> {
+    fn drop(&mut self) {
+        self.0.site.scheduler.members().hung_up(&self.1);
+    }
+}
+
 #[tonic::async_trait]
 impl Workers for Node {
+    async fn attend(&self, request: Request<api::WorkerName>) -> Reply<api::WorkerName> {
+        let _attendance = Attendance(self, request.into_inner().worker);
+        std::future::pending().await
+    }
+
     async fn heartbeat(&self, request: Request<api::HeartbeatRequest>) -> Reply<api::HeartbeatReply> {
         let beat = request.into_inner();
         self.queue()?;

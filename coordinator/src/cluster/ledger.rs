@@ -60,13 +60,13 @@ impl Ledger {
         counts
     }
 
-    /// Whether a plan's next task is for others than this worker. It is not if all are as bad.
-    pub fn withholds<'a>(&self, plan: &str, worker: &str, all: impl Iterator<Item = &'a String>) -> bool {
-        let is_suspect = |suspect: &str| {
-            let mut own = self.failures.iter().filter(|((worker, _), _)| worker == suspect);
-            own.any(|((_, failed), when)| failed == plan || when.elapsed() < REST)
+    /// Whether a plan's next task is for others than this worker. What all are as bad at is kept from none.
+    pub fn withholds<'a>(&self, plan: &str, worker: &str, all: impl Iterator<Item = &'a String> + Clone) -> bool {
+        let stands_out = |counts: &dyn Fn(&str, &Instant) -> bool| {
+            let is_bad = |one: &str| self.failures.iter().any(|((by, plan), when)| by == one && counts(plan, when));
+            is_bad(worker) && !all.clone().all(|other| is_bad(other))
         };
-        is_suspect(worker) && !all.map(String::as_str).all(is_suspect)
+        stands_out(&|failed, _| failed == plan) || stands_out(&|_, when| when.elapsed() < REST)
     }
 
     pub fn is_deadly(&self, plan: &str) -> bool {

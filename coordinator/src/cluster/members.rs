@@ -9,11 +9,14 @@ use std::time::{Duration, Instant};
 
 /// Workers send several heartbeats a second.
 pub const DEAD_AFTER: Duration = Duration::from_secs(8);
+/// A connection that closes is a dead worker's, unless a proxy has merely grown tired of it.
+const DEAD_AFTER_HANG_UP: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     pub slots: usize,
     pub memory: u64,
-    pub seen: Instant,
+    /// When it counts as dead, unless it is heard from.
+    deadline: Instant,
     /// Of its shuffle port, once it has polled.
     pub address: String,
 }
@@ -35,8 +38,15 @@ impl Members {
             self.workers.remove(&id);
             self.ledger.left(&id);
         } else {
-            let seen = Instant::now();
-            self.workers.entry(id).or_insert(Worker { slots, memory, seen, address: String::new() }).seen = seen;
+            let deadline = Instant::now() + DEAD_AFTER;
+            let new = Worker { slots, memory, deadline, address: String::new() };
+            self.workers.entry(id).or_insert(new).deadline = deadline;
+        }
+    }
+
+    pub fn hung_up(&mut self, id: &str) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.deadline = worker.deadline.min(Instant::now() + DEAD_AFTER_HANG_UP);
         }
     }
 
@@ -46,7 +56,7 @@ impl Members {
 
     /// Drops the silent workers. Returns them, and any other that is gone and still has tasks.
     pub fn sweep(&mut self) -> BTreeSet<String> {
-        let silent = self.workers.extract_if(|_, worker| worker.seen.elapsed() >= DEAD_AFTER);
+        let silent = self.workers.extract_if(|_, worker| worker.deadline <= Instant::now());
         let mut lost: BTreeSet<String> = silent.map(|(id, _)| id).collect();
         lost.extend(self.ledger.sweep(|worker| self.workers.contains_key(worker)));
         lost

@@ -128,6 +128,7 @@ impl Seat {
         self.wait_until("waiting for another job on the table", |members| {
             members.turns.iter().find(|(other, _)| *other == table).filter(|(_, first)| *first == turn.1).map(drop)
         })?;
+        self.control.begin("planning", 0);
         Ok(turn)
     }
 

@@ -25,6 +25,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 
 /// One whose address and token have been checked.
 pub struct Server {
+    given: String,
     addresses: Vec<SocketAddr>,
     access: Access,
 }
@@ -33,13 +34,13 @@ impl Server {
     pub fn new(address: &str, token: Option<&str>) -> Result<Self> {
         let unusable = |error| Error::new(Kind::Request, format!("--http takes HOST:PORT, not '{address}': {error}"));
         let addresses: Vec<_> = address.to_socket_addrs().map_err(unusable)?.collect();
-        Ok(Self { access: Access::new(&addresses, token)?, addresses })
+        Ok(Self { access: Access::new(&addresses, token)?, addresses, given: address.into() })
     }
 
     /// Serves until the process ends, and returns where.
     pub fn start(self, coordinator: &Coordinator) -> Result<SocketAddr> {
         let listener = coordinator.runtime().block_on(TcpListener::bind(&self.addresses[..])).map_err(|error| {
-            Error::new(Kind::Request, format!("cannot listen on --http {:?}: {error}", self.addresses))
+            Error::new(Kind::Request, format!("cannot listen on --http {}: {error}", self.given))
         })?;
         let address = listener.local_addr()?;
         let routes = routes(self.access).with_state(coordinator.monitor());
@@ -64,6 +65,8 @@ fn routes(access: Access) -> Router<Monitor> {
         .route("/elements.js", file(SCRIPT, include_str!("dashboard/elements.js")))
         .route("/timeline.js", file(SCRIPT, include_str!("dashboard/timeline.js")))
         .route("/graph.js", file(SCRIPT, include_str!("dashboard/graph.js")))
+        .fallback(async || api::refusal(StatusCode::NOT_FOUND, "there is no such page; jobs are at /api/v1/jobs"))
+        .method_not_allowed_fallback(async || api::refusal(StatusCode::METHOD_NOT_ALLOWED, "this port is read-only"))
         .layer(map_response(with_policy))
 }
 

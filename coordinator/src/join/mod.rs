@@ -3,15 +3,20 @@
 //! 1. `hints`: what the user asked for.
 //! 2. `prune` runs a filtered side before the rest is planned. If it turns out small, its rows take
 //!    its place in the plan, and its keys rule out files of the other side.
-//! 3. `strategy` broadcasts or shuffles, by the estimated sizes. A shuffled join adapts once more
-//!    when its real sizes are known, in [`dredge_worker::node::join`].
+//! 3. `strategy` broadcasts or shuffles, by the estimated sizes. `stages` lets a shuffled join adapt
+//!    once more when its real sizes are known, in [`dredge_worker::node::join`].
 
+mod estimate;
 mod hints;
 mod prune;
+mod stages;
 mod strategy;
+mod width;
 
+pub use estimate::{ends_in_equi_join, largest_bytes};
 pub use hints::mark_hints;
-pub use strategy::{Joins, ends_in_equi_join, estimated_bytes};
+pub use strategy::Joins;
+pub use width::in_batches_that_fit;
 
 use crate::sql::Engine;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -21,8 +26,10 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use dredge_common::Result;
 use std::sync::Arc;
 
+type Plan = Arc<dyn ExecutionPlan>;
+
 /// Plans an optimised query, running its small filtered sides on the way.
-pub fn physical(engine: &Engine, plan: LogicalPlan) -> Result<Arc<dyn ExecutionPlan>> {
+pub fn physical(engine: &Engine, plan: LogicalPlan) -> Result<Plan> {
     let plan = prepared(engine, plan)?;
     let planner = DefaultPhysicalPlanner::with_extension_planners(vec![engine.joins.clone()]);
     Ok(engine.runtime.block_on(planner.create_physical_plan(&plan, &engine.state))?)

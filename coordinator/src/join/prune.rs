@@ -1,13 +1,14 @@
 //! Runs the filtered side of a join first. If it turns out small, the plan gets its rows, so that it
 //! is read once and the join sees the very keys by which the other side's files were skipped.
 
+use super::estimate::row_bytes;
 use crate::scan::{Provider, Range, Translator};
 use crate::sql::Engine;
 use arrow::array::{ArrayRef, RecordBatch};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, JoinType, NullEquality, Result as PlanResult};
 use datafusion::datasource::{MemTable, provider_as_source, source_as_provider};
-use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, TableScan};
+use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, Sort, TableScan};
 use dredge_common::Result;
 use dredge_common::units::show_size;
 use dredge_proto::Filter;
@@ -55,7 +56,15 @@ fn narrowed(plan: LogicalPlan, key: &Expr, values: &[ArrayRef]) -> PlanResult<Tr
             let key = key_from(Expr::Column(Column::from(input.schema().qualified_field(index))))?;
             narrowed(input, &key, values)
         }),
-        LogicalPlan::Filter(_) => plan.map_children(|input| narrowed(input, key, values)),
+        // The groups that count keep all their rows.
+        LogicalPlan::Aggregate(ref aggregate) => match aggregate.group_expr.get(index) {
+            Some(group) if !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)]) => {
+                let key = key_from(group.clone().unalias())?;
+                plan.map_children(|input| narrowed(input, &key, values))
+            }
+            _ => Ok(Transformed::no(plan)),
+        },
+        LogicalPlan::Filter(_) | LogicalPlan::Sort(Sort { fetch: None, .. }) => plan.map_children(|input| narrowed(input, key, values)),
         LogicalPlan::Join(ref join) => {
             let gives = match join.join_type {
                 JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => [true, false],
@@ -86,8 +95,7 @@ fn narrowed(plan: LogicalPlan, key: &Expr, values: &[ArrayRef]) -> PlanResult<Tr
 /// The rows of a side, unless they are too many to hold.
 fn small_rows(engine: &Engine, side: &LogicalPlan) -> Result<Option<Vec<RecordBatch>>> {
     let (limit, schema) = (engine.joins.held_bytes(), side.schema().inner());
-    let width: usize = schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(16)).sum();
-    let most_rows = limit / width.max(1);
+    let most_rows = limit / row_bytes(schema);
     // With a limit, the workers of a cluster give up early too.
     let limited = LogicalPlanBuilder::from(side.clone()).limit(0, Some(most_rows + 1))?.build()?;
     let (mut batches, mut count, mut bytes) = (Vec::new(), 0, 0);

@@ -1,36 +1,30 @@
 //! Makes each of DataFusion's hash joins one of ours, that is safe to run as separate tasks.
 
+use super::Plan;
+use super::estimate::{estimated_bytes, estimated_rows, is_repeatable, row_bytes};
 use super::hints::{Hint, Hinted};
 use crate::scan::POSITION_COLUMN;
 use datafusion::catalog::Session;
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{JoinType, Result as PlanResult};
-use datafusion::datasource::source::DataSourceExec;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{LogicalPlan, UserDefinedLogicalNode};
-use datafusion::physical_expr_common::physical_expr::is_volatile;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
-use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-use datafusion::physical_plan::filter::FilterExec;
-use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode, SortMergeJoinExec};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, PartitionMode, SortMergeJoinExec};
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::{
-    ExecutionPlan, ExecutionPlanProperties, StatisticsArgs, StatisticsContext, replace_children_if_necessary,
-};
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
-use dredge_common::Result;
 use dredge_common::settings::{self, Settings};
 use dredge_worker::Resources;
-use dredge_worker::node::DredgeExec;
-use dredge_worker::node::join::{JoinExec, JoinOptions, LEFT, Limits, Notes, RIGHT, may_copy, replace_top_join};
+use dredge_worker::node::join::{JoinExec, JoinOptions, LEFT, Notes, RIGHT, keys, may_copy, replace_top_join};
 use std::sync::Arc;
 
-type Plan = Arc<dyn ExecutionPlan>;
-
-/// The scheduler holds a record of each bucket of each task, so their number is bounded.
-const MOST_BUCKETS: u64 = 2048;
+/// To keep a merge's untouched rows out of a shuffle, up to this many times the threshold is broadcast.
+const SPARSE_FACTOR: u64 = 8;
 
 /// One session's rules for joins.
 #[derive(Debug)]
@@ -39,36 +33,35 @@ pub struct Joins {
     is_on_cluster: bool,
     /// 0 for never.
     pub broadcast_bytes: u64,
-    task_bytes: u64,
-    buckets: Option<u64>,
+    pub(super) task_bytes: u64,
+    pub(super) buckets: Option<u64>,
     pub notes: Notes,
 }
 
-/// Of a plan's rows, or else of the files that it reads.
-pub fn estimated_bytes(plan: &Plan) -> u64 {
-    let statistics = StatisticsContext::new().compute(plan.as_ref(), &StatisticsArgs::new());
-    let bytes = statistics.ok().and_then(|statistics| statistics.total_byte_size.get_value().copied());
-    bytes.map_or_else(|| DredgeExec::coverage(plan).bytes, |bytes| bytes as u64)
+/// Whether these are rows that a merge may change.
+fn is_target(side: &Plan) -> bool {
+    side.schema().index_of(POSITION_COLUMN).is_ok()
 }
 
-/// Whether its partitions are those of an equi-join.
-pub fn ends_in_equi_join(plan: &Plan) -> bool {
-    let keeps_partitions = plan.is::<ProjectionExec>() || plan.is::<FilterExec>();
-    plan.is::<JoinExec>() || (keeps_partitions && plan.children().into_iter().all(ends_in_equi_join))
+/// The side that has so few rows beside a merge's target, that hashing it in every slot is less work than
+/// shuffling the target.
+fn sparse_side(sides: &[Plan; 2], slots: usize) -> Option<usize> {
+    let side = [LEFT, RIGHT].into_iter().find(|side| is_target(&sides[1 - side]))?;
+    (estimated_rows(&sides[side])?.saturating_mul(2 * slots as u64) <= estimated_rows(&sides[1 - side])?)
+        .then_some(side)
 }
 
-/// Whether it gives the same rows each time.
-fn is_repeatable(plan: &Plan) -> bool {
-    let is_plain = plan.is::<DataSourceExec>()
-        || plan.is::<DredgeExec>()
-        || plan.is::<ProjectionExec>()
-        || plan.is::<FilterExec>();
-    let walked = plan.apply_expressions(&mut |expr| {
-        Ok(if is_volatile(expr) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
-    });
-    is_plain
-        && walked.is_ok_and(|end| end == TreeNodeRecursion::Continue)
-        && plan.children().into_iter().all(is_repeatable)
+/// The rows of the other side that have one of the keys of `side`, which alone are broadcast.
+fn matching(join: &HashJoinExec, side: usize) -> PlanResult<HashJoinExec> {
+    let name = |index: usize| format!("key_{index}");
+    let named = keys(join, side).into_iter().enumerate().map(|(index, key)| (key, name(index)));
+    let sought = Arc::new(ProjectionExec::try_new(named, join.children()[side].clone())?);
+    let columns = (0..).map(|index| Arc::new(Column::new(&name(index), index)) as Arc<dyn PhysicalExpr>);
+    let on = columns.zip(keys(join, 1 - side)).collect();
+    HashJoinExecBuilder::new(sought, join.children()[1 - side].clone(), on, JoinType::RightSemi)
+        .with_null_equality(join.null_equality)
+        .with_partition_mode(PartitionMode::CollectLeft)
+        .build()
 }
 
 impl Joins {
@@ -77,7 +70,7 @@ impl Joins {
             resources: resources.clone(),
             is_on_cluster,
             broadcast_bytes: settings.number(&settings::BROADCAST_SIZE).unwrap_or(0),
-            task_bytes: settings.number(&settings::JOIN_TASK_SIZE).unwrap_or(u64::MAX),
+            task_bytes: settings.number(&settings::JOIN_TASK_SIZE).unwrap_or(u64::MAX).max(1),
             buckets: settings.number(&settings::SHUFFLE_PARTITIONS),
             notes: Notes::new(settings.is(&settings::EXPLAIN_JOINS, "true")),
         }
@@ -99,33 +92,34 @@ impl Joins {
 
     fn options(&self, join: &HashJoinExec, is_hinted: bool) -> JoinOptions {
         // All the matches of a row that a merge changes must meet in one task, which notices a second.
-        let is_target = |side: usize| join.children()[side].schema().index_of(POSITION_COLUMN).is_ok();
-        let may_copy = [LEFT, RIGHT].map(|side| may_copy(join.join_type, side) && !is_target(side));
+        let may_copy = [LEFT, RIGHT].map(|side| may_copy(join.join_type, side) && !is_target(join.children()[side]));
         JoinOptions { resources: self.resources.clone(), notes: self.notes.clone(), may_copy, is_hinted }
     }
 
-    fn ours(&self, join: &HashJoinExec, is_hinted: bool) -> PlanResult<Plan> {
-        let options = self.options(join, is_hinted);
-        if !self.is_on_cluster || join.mode != PartitionMode::CollectLeft || options.may_copy[LEFT] {
-            return JoinExec::plan(join, options);
-        }
-        // The small side cannot be broadcast, as in an upsert. Its keys can, and then only the rows that
-        // match are shuffled.
-        let (left, mut right) = (join.left().clone(), join.right().clone());
-        if options.may_copy[RIGHT] || join.join_type == JoinType::Left {
-            let is_worth = estimated_bytes(&right) > self.broadcast_bytes && is_repeatable(&left);
-            let matching = join.builder().with_type(JoinType::RightSemi).with_filter(None).with_projection(None);
-            let matching = matching.build()?;
-            if is_worth && self.options(&matching, false).may_copy[LEFT] {
-                right = self.ours(&matching, false)?;
+    /// DataFusion has put the smaller side on the left, and collects it if it is under the threshold.
+    fn for_workers(&self, join: &HashJoinExec, slots: usize) -> PlanResult<Plan> {
+        let (options, mut sides) = (self.options(join, false), [join.left().clone(), join.right().clone()]);
+        let is_small = join.mode == PartitionMode::CollectLeft;
+        let few = if is_small { Some(LEFT) } else { sparse_side(&sides, slots) };
+        let fits = |bytes: u64| is_small || bytes < self.broadcast_bytes.saturating_mul(SPARSE_FACTOR);
+        let mut mode = PartitionMode::Partitioned;
+        if few == Some(LEFT) && options.may_copy[LEFT] && fits(estimated_bytes(&sides[LEFT])) {
+            mode = PartitionMode::CollectLeft;
+        } else if let Some(few) = few.filter(|few| may_copy(join.join_type, 1 - few) && !is_target(&sides[*few])) {
+            // That side is too wide to broadcast, or keeps its unmatched rows, as in an upsert.
+            let matching = matching(join, few)?;
+            let sought = matching.left();
+            let bytes = estimated_rows(sought).unwrap_or(u64::MAX).saturating_mul(row_bytes(&sought.schema()) as u64);
+            if fits(bytes) && is_repeatable(sought) && estimated_bytes(&sides[1 - few]) > self.broadcast_bytes {
+                self.notes.add("broadcast the keys of one side, and shuffled only the rows that match them".into());
+                sides[1 - few] = JoinExec::plan(&matching, self.options(&matching, false))?;
             }
         }
-        let shuffled = join.builder().with_partition_mode(PartitionMode::Partitioned);
-        JoinExec::plan(&shuffled.with_new_children(vec![left, right])?.build()?, options)
+        JoinExec::plan(&join.builder().with_partition_mode(mode).with_new_children(sides.into())?.build()?, options)
     }
 
     fn hinted(&self, join: &HashJoinExec, hint: Hint, side: usize) -> PlanResult<Plan> {
-        let is_nested = |(key, _): &(Arc<dyn datafusion::physical_expr::PhysicalExpr>, _)| {
+        let is_nested = |(key, _): &(Arc<dyn PhysicalExpr>, _)| {
             key.data_type(&join.left().schema()).is_ok_and(|kind| kind.is_nested())
         };
         if hint == Hint::SortMerge && !join.on.iter().any(is_nested) {
@@ -144,40 +138,20 @@ impl Joins {
             LEFT => join.builder().with_partition_mode(mode).build_exec()?,
             _ => join.swap_inputs(mode)?,
         };
-        replace_top_join(turned, &|join| self.ours(join, true))
-    }
-
-    /// Readies a finished plan for Ballista, which starts a stage below each repartition and coalesce.
-    pub fn for_cluster(&self, plan: Plan, slots: usize) -> Result<Plan> {
-        let ready = |plan: Plan| {
-            let Some(join) = plan.downcast_ref::<JoinExec>() else { return Ok(Transformed::no(plan)) };
-            let (left, right) = (plan.children()[LEFT].clone(), plan.children()[RIGHT].clone());
-            if plan.output_partitioning().partition_count() == 1 {
-                return Ok(Transformed::no(plan));
-            } else if join.is_broadcast() {
-                // It is worked out once, unless it is small enough to travel with each task.
-                let is_carried = left.is::<DataSourceExec>() && estimated_bytes(&left) <= self.broadcast_bytes;
-                let is_ready = is_carried || left.is::<CoalescePartitionsExec>();
-                let left = if is_ready { left } else { Arc::new(CoalescePartitionsExec::new(left)) };
-                return replace_children_if_necessary(plan, vec![left, right]).map(Transformed::yes);
-            }
-            let bytes = estimated_bytes(&left).saturating_add(estimated_bytes(&right));
-            let buckets = self.buckets.unwrap_or((bytes / self.task_bytes).max(4 * slots as u64).max(16));
-            // With fewer than the session's partitions, Ballista would partition them again.
-            let buckets = (buckets.min(MOST_BUCKETS) as usize).max(slots).max(2);
-            let (broadcast_bytes, task_bytes) = (self.broadcast_bytes, self.task_bytes);
-            join.adaptive(Limits { buckets, slots, broadcast_bytes, task_bytes }).map(Transformed::yes)
-        };
-        Ok(plan.transform_up(ready)?.data)
+        replace_top_join(turned, &|join| JoinExec::plan(join, self.options(join, true)))
     }
 }
 
 impl PhysicalOptimizerRule for Joins {
-    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> PlanResult<Plan> {
+    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> PlanResult<Plan> {
         let replace = |plan: Plan| match plan.downcast_ref::<HashJoinExec>() {
             // NOT IN needs to see both sides whole.
-            Some(join) if !join.null_aware => self.ours(join, false).map(Transformed::yes),
-            _ => Ok(Transformed::no(plan)),
+            Some(join) if join.null_aware => Ok(Transformed::no(plan)),
+            Some(join) if self.is_on_cluster => {
+                self.for_workers(join, config.execution.target_partitions).map(Transformed::yes)
+            }
+            Some(join) => JoinExec::plan(join, self.options(join, false)).map(Transformed::yes),
+            None => Ok(Transformed::no(plan)),
         };
         Ok(plan.transform_up(replace)?.data)
     }

@@ -4,7 +4,7 @@
 use super::clauses::Clauses;
 use super::prune::Key;
 use crate::job::Stash;
-use crate::join::{ends_in_equi_join, estimated_bytes};
+use crate::join::{ends_in_equi_join, largest_bytes};
 use crate::sql::{Engine, When};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::LogicalPlan;
@@ -14,7 +14,7 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use dredge_common::{Error, Kind, Result};
 use dredge_proto::{Add, Effect, Plan, Task, TouchedFile};
-use dredge_worker::node::{self, Ambiguity, ChangeRules, Collected, Collector, DredgeExec};
+use dredge_worker::node::{self, Ambiguity, ChangeRules, Collected, Collector};
 use std::sync::Arc;
 
 /// With deletion vectors a file is little work, and sharing a task lets files share their outputs.
@@ -40,9 +40,9 @@ pub fn run(
     };
     let mut rows = engine.physical(changes)?;
     let partitions = rows.output_partitioning().partition_count();
-    let is_large = DredgeExec::coverage(&rows).bytes.max(estimated_bytes(&rows)) > engine.joins.broadcast_bytes;
+    let is_large = engine.seat.is_some() && largest_bytes(&rows) > engine.joins.broadcast_bytes;
     let mut collected = Collected::default();
-    if let Some(shelf) = (engine.seat.is_some() && is_large).then(|| stash.shelf()).flatten() {
+    if let Some(shelf) = is_large.then(|| stash.shelf()).flatten() {
         // One equi-join gives all the matches of a target row in one partition. Other plans may not.
         if clauses.on.is_some() && partitions > 1 && (has_subquery(changes)? || !ends_in_equi_join(&rows)) {
             let position = Arc::new(Column::new(rows.schema().field(1).name(), 1));

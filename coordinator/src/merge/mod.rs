@@ -8,6 +8,7 @@
 //!
 //! Then each touched file is a task, and so are the inserts.
 
+mod assign;
 mod clauses;
 mod collect;
 mod evolve;

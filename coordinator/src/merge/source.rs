@@ -3,7 +3,7 @@
 
 use super::prune::Key;
 use crate::job::Stash;
-use crate::join::estimated_bytes;
+use crate::join::largest_bytes;
 use crate::sql::{Engine, Planner, TableFactor};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
@@ -119,11 +119,10 @@ impl Source {
     pub fn read(&mut self, planner: &Planner, stash: &Stash, keys: &[Key]) -> Result<()> {
         let (engine, resources) = (planner.engine, &planner.session.resources);
         let (plan, mut stash) = (self.with_keys(engine, keys)?, stash.aside(engine.seat.is_some())?);
-        let bytes = DredgeExec::coverage(&plan).bytes;
-        resources.control.begin("reading the source", bytes);
+        resources.control.begin("reading the source", DredgeExec::coverage(&plan).bytes);
         // On a cluster, rows in memory travel with every task.
         let limit = (resources.memory / 8).min(engine.seat.as_ref().map_or(u64::MAX, |_| engine.joins.broadcast_bytes));
-        let shelf = (bytes.max(estimated_bytes(&plan)) > limit).then(|| stash.shelf()).flatten();
+        let shelf = (largest_bytes(&plan) > limit).then(|| stash.shelf()).flatten();
         let spooled = if let Some(shelf) = shelf {
             let mut spooled = Spooled::default();
             for batch in engine.batches(node::spool(resources, shelf, keys.len(), plan)?)? {

@@ -7,15 +7,17 @@
 use super::functions::{self, cast};
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, NullEquality, Result};
+use datafusion::common::{Column, DFSchema, NullEquality, Result, ScalarValue};
 use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    Expr, ExprFunctionExt, ExprSchemable, Join, LogicalPlan, LogicalPlanBuilder, Operator, Union, lit, when,
+    Expr, ExprFunctionExt, ExprSchemable, Join, LogicalPlan, LogicalPlanBuilder, Operator, Sort, Union, lit, when,
 };
 use dredge_worker::functions::wider;
 use std::sync::Arc;
+
+const REPEATS: [&str; 2] = ["__dredge_left_repeat", "__dredge_right_repeat"];
 
 /// The type for values of all these types, unless they have it already or have none.
 fn common(types: &[DataType]) -> Option<DataType> {
@@ -59,9 +61,19 @@ pub fn unify<'a>(members: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSch
     Ok(())
 }
 
+/// A set would tell `-0.0` from `0.0`. Adding zero takes the sign off.
+fn with_one_zero(value: &mut Expr, schema: &DFSchema) -> Result<()> {
+    if let Some(kind) = value.get_type(schema).ok().filter(DataType::is_floating) {
+        *value = functions::Operation::Add.apply(std::mem::take(value), lit(ScalarValue::new_zero(&kind)?));
+    }
+    Ok(())
+}
+
 /// Whether it divides, indexes an array or reads text as something else: what people write guards for.
 fn wants_guard(expr: &Expr, schema: &DFSchema) -> Result<bool> {
     let is_join_key = matches!(expr, Expr::BinaryExpr(equal) if equal.op == Operator::Eq && equal.left.any_column_refs() && equal.right.any_column_refs());
+    // A plan may come here twice.
+    let is_guarded = matches!(expr, Expr::BinaryExpr(equal) if matches!(*equal.left, Expr::Case(_)) && *equal.right == lit(1i8));
     let is_risky = |part: &Expr| {
         let Expr::ScalarFunction(call) = part else { return Ok(false) };
         let is_of = |test: fn(&DataType) -> bool| {
@@ -73,7 +85,7 @@ fn wants_guard(expr: &Expr, schema: &DFSchema) -> Result<bool> {
             name => functions::DIVISIONS.contains(&name) && call.args[1].any_column_refs(),
         })
     };
-    Ok(!is_join_key && expr.exists(is_risky)? && !has_subquery(expr))
+    Ok(!is_join_key && !is_guarded && expr.exists(is_risky)? && !has_subquery(expr))
 }
 
 pub fn has_subquery(expr: &Expr) -> bool {
@@ -110,7 +122,13 @@ pub fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
             let number = datafusion::logical_expr::cast(std::mem::take(&mut *binary.right), DataType::Int8);
             *binary.right = when(is_open, number).end()?.eq(lit(1i8));
         }
-        Expr::InList(list) => unify_compared(std::iter::once(&mut *list.expr).chain(&mut list.list), schema)?,
+        Expr::InList(list) => {
+            unify_compared(std::iter::once(&mut *list.expr).chain(&mut list.list), schema)?;
+            with_one_zero(&mut list.expr, schema)?;
+        }
+        Expr::AggregateFunction(call) if call.params.distinct || call.func.name() == "collect_set" => {
+            call.params.args.iter_mut().try_for_each(|value| with_one_zero(value, schema))?;
+        }
         Expr::Case(case) => {
             if let Some(value) = &mut case.expr {
                 unify_compared(
@@ -135,7 +153,7 @@ pub fn node(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
         }
         _ => {}
     }
-    Ok(expr)
+    super::subqueries::reshaped(expr)
 }
 
 /// The types of a lambda's parameters follow those of its array.
@@ -194,7 +212,9 @@ fn set_operation(join: Join) -> Result<LogicalPlan> {
         sides[0].clone()
     };
     let join = Join { left, right: sides[1].clone(), ..join };
-    if is_distinct { LogicalPlan::Join(join).recompute_schema() } else { counting_repeats(&join) }
+    // The plan of a view comes here a second time.
+    let is_counted = join.left.schema().has_column_with_unqualified_name(REPEATS[0]);
+    if is_distinct || is_counted { LogicalPlan::Join(join).recompute_schema() } else { counting_repeats(&join) }
 }
 
 /// DataFusion plans EXCEPT ALL and INTERSECT ALL as joins that ignore how often a row occurs. Numbering
@@ -204,14 +224,27 @@ fn counting_repeats(join: &Join) -> Result<LogicalPlan> {
         let columns: Vec<Expr> = side.schema().columns().into_iter().map(Expr::Column).collect();
         LogicalPlanBuilder::from(side.clone()).window([row_number().partition_by(columns).build()?.alias(name)])
     };
-    let names = ["__dredge_left_repeat", "__dredge_right_repeat"];
     let mut on = join.on.clone();
-    on.push((Expr::Column(Column::new_unqualified(names[0])), Expr::Column(Column::new_unqualified(names[1]))));
-    let (left, right) = (numbered(&join.left, names[0])?.build()?, numbered(&join.right, names[1])?.build()?);
+    on.push((Expr::Column(Column::new_unqualified(REPEATS[0])), Expr::Column(Column::new_unqualified(REPEATS[1]))));
+    let (left, right) = (numbered(&join.left, REPEATS[0])?.build()?, numbered(&join.right, REPEATS[1])?.build()?);
     let joined = Join { left: left.into(), right: right.into(), on, ..join.clone() };
     LogicalPlanBuilder::from(LogicalPlan::Join(joined).recompute_schema()?)
         .project(join.left.schema().columns().into_iter().map(Expr::Column))?
         .build()
+}
+
+/// DataFusion drops a sort below an aggregate, unless the sort has a limit.
+fn keeping_order(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    match plan {
+        LogicalPlan::Sort(sort) => Ok(Transformed::yes(LogicalPlan::Sort(Sort { fetch: sort.fetch.or(Some(1 << 40)), ..sort }))),
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => plan.map_children(keeping_order),
+        _ => Ok(Transformed::no(plan)),
+    }
+}
+
+fn follows_order(function: &Expr) -> bool {
+    matches!(function.clone().unalias(), Expr::AggregateFunction(call) if call.params.order_by.is_empty()
+        && matches!(call.func.name(), "collect_list" | "first_value" | "last_value" | "string_agg"))
 }
 
 pub fn plan(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -224,6 +257,9 @@ pub fn plan(plan: LogicalPlan) -> Result<LogicalPlan> {
         let plan = match plan.data {
             LogicalPlan::Union(all) => LogicalPlan::Union(Union::try_new_with_loose_types(conformed(all.inputs)?)?),
             LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNull => set_operation(join)?,
+            LogicalPlan::Aggregate(groups) if groups.aggr_expr.iter().any(follows_order) => {
+                LogicalPlan::Aggregate(groups).map_children(keeping_order)?.data.recompute_schema()?
+            }
             other => other.recompute_schema()?,
         };
         Ok(Transformed::yes(plan))

@@ -92,6 +92,15 @@ fn has_several_arguments(parser: &Parser) -> bool {
     false
 }
 
+/// Whether what follows the next word shows that word to be a column's name.
+fn ends_operand(parser: &Parser) -> bool {
+    use Token::*;
+    match &parser.peek_nth_token_ref(1).token {
+        Word(next) => matches!(next.keyword, Keyword::AS | Keyword::FROM | Keyword::IS | Keyword::IN | Keyword::DESC),
+        next => matches!(next, Comma | RParen | EOF | Eq | Neq | Gt | GtEq | LtEq | Mul | Div),
+    }
+}
+
 /// A call that `sqlparser` would read by other rules. The unit in `timestampadd(DAY, …)` becomes a string.
 fn call(parser: &mut Parser, name: &str) -> Option<Result<Expr, ParserError>> {
     let is = |ahead: usize, token: Token| parser.peek_nth_token_ref(ahead).token == token;
@@ -139,6 +148,9 @@ impl Dialect for Spark {
 
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         match word(parser, 0)?.as_str() {
+            "interval" | "exists" | "struct" | "trim" if ends_operand(parser) => {
+                Some(parser.parse_identifier().map(Expr::Identifier))
+            }
             "interval" => interval(parser).map(Ok),
             "timestamp_ltz" if matches!(parser.peek_nth_token_ref(1).token, Token::SingleQuotedString(_)) => {
                 parser.advance_token();

@@ -1,10 +1,9 @@
 //! DataFusion, set up for Spark's SQL, behind blocking calls.
 
-use super::functions;
+use super::{functions, lambdas, subqueries};
 use crate::cluster::Seat;
 use crate::join::{self, Joins};
 use arrow::array::RecordBatch;
-use datafusion::common::JoinType;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder};
@@ -20,6 +19,7 @@ use dredge_common::settings::Settings;
 use dredge_common::{Error, Result};
 use dredge_worker::Resources;
 use dredge_worker::node::DredgeExec;
+use dredge_worker::node::join::{LEFT, may_copy};
 use futures::StreamExt;
 use std::sync::{Arc, OnceLock};
 use tokio::runtime::{Handle, Runtime};
@@ -67,7 +67,7 @@ fn is_portable(plan: &Arc<dyn ExecutionPlan>) -> bool {
         || plan.downcast_ref().is_some_and(is_ordered);
     // The partitions of these joins tell each other what they matched, which separate tasks cannot.
     let shares_state = plan.is::<HashJoinExec>()
-        || plan.downcast_ref::<NestedLoopJoinExec>().is_some_and(|join| *join.join_type() != JoinType::Inner);
+        || plan.downcast_ref::<NestedLoopJoinExec>().is_some_and(|join| !may_copy(*join.join_type(), LEFT));
     let stays = loses_meaning || shares_state || plan.downcast_ref().is_some_and(DredgeExec::is_private);
     !stays && plan.children().into_iter().all(is_portable)
 }
@@ -109,7 +109,8 @@ impl Engine {
             .with_config(config)
             .with_runtime_env(environment.build_arc()?)
             .with_default_features()
-            .with_physical_optimizer_rules(joins.among_rules());
+            .with_optimizer_rules(subqueries::optimizer_rules())
+            .with_physical_optimizer_rules(lambdas::sparing(joins.among_rules()));
         builder.expr_planners().get_or_insert_default().splice(..0, functions::planners());
         // Tasks carry the session's id, and by it workers know their job.
         let mut state = seat.iter().fold(builder, |builder, seat| builder.with_session_id(seat.name.clone())).build();
@@ -123,7 +124,10 @@ impl Engine {
     }
 
     pub fn physical(&self, plan: &LogicalPlan) -> Result<Arc<dyn ExecutionPlan>> {
+        // A subquery that is left after optimising has not become a join.
+        let is_left = |error: &Error| error.to_string().contains("Physical plan does not support logical expression");
         join::physical(self, self.state.optimize(plan)?)
+            .map_err(|error| if is_left(&error) { subqueries::unsupported() } else { error })
     }
 
     pub fn stream(&self, plan: Arc<dyn ExecutionPlan>) -> Result<SendableRecordBatchStream> {

@@ -1,5 +1,5 @@
 //! Plans the relations that DataFusion has no syntax for, in the forms that `rewrite` gives them: rows of
-//! VALUES as a function of tuples, and a lateral view as an APPLY.
+//! VALUES as a function of tuples, a set operation as a function of a subquery, and a lateral view as an APPLY.
 
 use super::{Expr as SqlExpr, TableFactor, coerce};
 use arrow::datatypes::DataType;
@@ -75,6 +75,9 @@ impl RelationPlanner for Factors {
     ) -> Result<RelationPlanning> {
         let plan = match relation {
             TableFactor::TableFunction { expr: SqlExpr::Tuple(rows), alias: None } => values(rows, context)?,
+            TableFactor::TableFunction { expr: SqlExpr::Subquery(subquery), alias: None } => {
+                coerce::plan(context.plan(TableFactor::Derived { lateral: false, subquery, alias: None, sample: None })?)?
+            }
             TableFactor::NestedJoin { mut table_with_joins, alias: None } => {
                 let is_view = |join: &mut Join| {
                     matches!(join.join_operator, JoinOperator::CrossApply | JoinOperator::OuterApply)

@@ -11,6 +11,7 @@ mod dialect;
 mod engine;
 mod factors;
 pub mod functions;
+mod lambdas;
 mod parse;
 mod planner;
 mod relations;
@@ -18,6 +19,7 @@ mod rewrite;
 mod source;
 mod spelling;
 mod statement;
+mod subqueries;
 
 pub use coerce::has_subquery;
 pub use columns::{parse_column_list, parse_schema};

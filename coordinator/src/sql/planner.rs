@@ -37,7 +37,9 @@ impl<'a> Planner<'a> {
     pub fn new(session: &'a Session, source: &'a Source, inputs: Inputs, slice: Slice) -> Result<Self> {
         let (engine, relations) = (session.engine()?, RefCell::new(Relations::new(inputs, slice)));
         let mut expr_planners = engine.state.expr_planners().to_vec();
-        expr_planners.insert(0, Arc::new(functions::Operators { zone: session.settings.time_zone().into() }));
+        let sources = session.views.values().map(|(_, view)| &**view).chain([source]);
+        let paths = sources.flat_map(Source::names_in_paths).map(|(_, spelled)| spelled.to_string()).collect();
+        expr_planners.insert(0, Arc::new(functions::Operators { zone: session.settings.time_zone().into(), paths }));
         Ok(Self { session, engine, source, relations, expr_planners, relation_planners: [Arc::new(Factors)] })
     }
 

@@ -1,11 +1,12 @@
 //! The tokens of one statement, and the way back from them to what the user wrote.
 
 use super::dialect::Spark;
-use datafusion::sql::sqlparser::ast::Ident;
+use datafusion::sql::sqlparser::ast::{Ident, With};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
 use dredge_common::{Error, Kind, Result};
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -27,6 +28,8 @@ pub struct Source {
     tokens: Vec<TokenWithSpan>,
     /// The names that were not written in lower case.
     spellings: BTreeMap<Location, String>,
+    /// The WITH before a statement that writes, once it is parsed. Every query in the statement sees its tables.
+    pub(super) shared_tables: OnceCell<With>,
 }
 
 #[derive(Debug, Default)]
@@ -129,6 +132,12 @@ impl Source {
                     .filter(|token| !matches!(token, Token::Whitespace(_)));
                 return self.tokens.extend(tokens.map(|token| TokenWithSpan::new(token, Span::new(start, span.end))));
             }
+            // A name may start with digits.
+            (Some(Token::Number(number, _)), Token::Word(word)) if word.quote_style.is_none() && !number.contains('.') => {
+                let start = self.tokens.pop().map_or(span.start, |number| number.span.start);
+                let name = Token::make_word(&self.script.text[self.offset(start)..self.offset(span.end)], None);
+                return self.push(TokenWithSpan::new(name, Span::new(start, span.end)));
+            }
             (Some(Token::Word(word)), Token::SingleQuotedString(raw) | Token::DoubleQuotedString(raw))
                 if word.value == "r" && word.quote_style.is_none() =>
             {
@@ -140,6 +149,14 @@ impl Source {
             (_, Token::Word(mut word)) => {
                 let spelled = word.value.replace("``", "`");
                 word.value = spelled.to_lowercase();
+                // `trim(LEADING FROM s)` takes off spaces.
+                if word.keyword == Keyword::FROM
+                    && let [.., open, side] = &self.tokens[..]
+                    && open.token == Token::LParen
+                    && matches!(&side.token, Token::Word(side) if matches!(side.keyword, Keyword::BOTH | Keyword::LEADING | Keyword::TRAILING))
+                {
+                    self.tokens.push(TokenWithSpan::new(Token::SingleQuotedString(" ".into()), span));
+                }
                 if FOREIGN_KEYWORDS.contains(&word.keyword) {
                     word.keyword = Keyword::NoKeyword;
                 }
@@ -175,12 +192,19 @@ impl Source {
             .clone()
     }
 
-    /// The letter case of a name after `:` or `.`. The parser keeps no place for the names in `v:a.b`.
+    /// The names after `:` or `.`, in lower case and as they are spelled.
+    pub fn names_in_paths(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.tokens.windows(2).filter_map(|pair| match (&pair[0].token, &pair[1].token) {
+            (Token::Colon | Token::Period, Token::Word(word)) => {
+                Some((word.value.as_str(), self.spellings.get(&pair[1].span.start).unwrap_or(&word.value).as_str()))
+            }
+            _ => None,
+        })
+    }
+
+    /// The letter case of such a name. The parser keeps no place for the names in `v:a.b`.
     pub fn spelled_in_path(&self, name: &str) -> Result<String> {
-        let uses = self.tokens.windows(2).filter(|pair| {
-            matches!((&pair[0].token, &pair[1].token), (Token::Colon | Token::Period, Token::Word(word)) if word.value == name)
-        });
-        let mut spellings = uses.map(|pair| self.spellings.get(&pair[1].span.start).map_or(name, String::as_str));
+        let mut spellings = self.names_in_paths().filter(|(own, _)| *own == name).map(|(_, spelled)| spelled);
         let first = spellings.next().unwrap_or(name);
         match spellings.all(|other| other == first) {
             true => Ok(first.into()),

@@ -1,20 +1,25 @@
 //! The letter case of a result's columns: as its select list writes them, or that of a query below.
 
 use super::{Expr, Query, Source, TableFactor};
-use datafusion::sql::sqlparser::ast::{Ident, SelectItem, SetExpr, TableAlias};
+use datafusion::sql::sqlparser::ast::{Ident, SelectItem, SetExpr, TableAlias, With};
 use std::collections::HashMap;
 
 /// By lower-case name.
 pub fn of_result(source: &Source, query: &Query) -> HashMap<String, String> {
     let mut names = Vec::new();
     in_query(query, &mut names);
+    in_tables(source.shared_tables.get(), &mut names);
     names.into_iter().rev().map(|name| (name.value.clone(), source.spelled(name))).collect()
 }
 
 /// Outer names come first.
 fn in_query<'a>(query: &'a Query, names: &mut Vec<&'a Ident>) {
     in_body(&query.body, names);
-    for table in query.with.iter().flat_map(|with| &with.cte_tables).rev() {
+    in_tables(query.with.as_ref(), names);
+}
+
+fn in_tables<'a>(with: Option<&'a With>, names: &mut Vec<&'a Ident>) {
+    for table in with.into_iter().flat_map(|with| &with.cte_tables).rev() {
         in_alias(Some(&table.alias), names);
         in_query(&table.query, names);
     }

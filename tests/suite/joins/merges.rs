@@ -1,8 +1,10 @@
-use super::{Ran, SHUFFLE, Site};
+//! MERGEs whose source or changes are too large for the coordinator.
+
+use super::{Ended, SHUFFLE, Site};
 
 const FINGERPRINT: &str = "SELECT count(*), sum(id), sum(k) FROM t";
 
-fn counts(ran: &Ran) -> [u64; 3] {
+fn counts(ran: &Ended) -> [u64; 3] {
     ["num_updated_rows", "num_inserted_rows", "num_deleted_rows"].map(|name| ran.rows[0][name].as_u64().unwrap())
 }
 
@@ -58,16 +60,16 @@ fn workers_match_a_large_merge_and_store_its_changes() {
         (SHUFFLE, "UPDATE t SET k = k + 1 WHERE id % 4 = 0".into(), [6_000, 0, 0]),
     ];
     for (number, (settings, sql, wanted)) in cases.into_iter().enumerate() {
-        let ran = Ran::from(site.start(&["sql", &format!("{settings} {sql}"), "--job-id", &format!("j{number}")]));
+        let ran = Ended::from(site.start(&["sql", &format!("{settings} {sql}"), "--job-id", &format!("j{number}")]));
         assert_eq!((ran.code, counts(ran.noted("the changes were stored by"))), (Some(0), wanted), "{sql}");
         // A small upsert shuffles only the rows that match, which are too few for a second task.
-        assert_eq!(ran.notes.contains("stored by 1 tasks"), number == 1, "{sql}: {ran:?}");
+        assert_eq!(ran.errors.contains("stored by 1 tasks"), number == 1, "{sql}: {ran:?}");
         assert_tidy(&site);
     }
     assert_eq!(site.sandbox.rows(FINGERPRINT), ["12000 143988000 18440"]);
 
     let source = site.sandbox.root("s").to_string();
-    let ran = Ran::from(site.start(&[
+    let ran = Ended::from(site.start(&[
         "merge",
         "t",
         "--source",
@@ -84,6 +86,32 @@ fn workers_match_a_large_merge_and_store_its_changes() {
 }
 
 #[test]
+fn the_rows_that_a_sparse_source_misses_are_not_shuffled() {
+    const KEYS: &str = "shuffled only the rows that match";
+    let mut site = Site::new(2, "1gb");
+    site.sandbox.job(
+        "CREATE TABLE t PARTITIONED BY (p) AS SELECT nullif(id, 20) AS id, 0L AS k, id % 32 AS p, '' AS pad FROM range(40000);
+         CREATE TABLE s AS SELECT nullif(id, 20) AS id, 1L AS k, id % 32 AS p, repeat('x', 100) AS pad FROM range(0, 42000, 20)",
+    );
+    // The source's keys are over the threshold, and its rows are over eight times as much.
+    let merge = |clauses: &str| {
+        let settings = "SET spark.sql.autoBroadcastJoinThreshold = 8192";
+        site.sql(&format!("{settings}; MERGE INTO t USING {clauses}"))
+    };
+    let ran = merge("(SELECT id FROM s) s ON t.id = s.id WHEN MATCHED THEN UPDATE SET k = k + 10");
+    assert_eq!(counts(ran.noted("the changes were stored by")), [1_999, 0, 0]);
+    assert!(!ran.errors.contains("join on") && !ran.errors.contains(KEYS), "{ran:?}");
+    let ran = merge("s ON t.id <=> s.id WHEN MATCHED THEN UPDATE SET k = t.k + s.k, pad = s.pad");
+    assert_eq!(counts(ran.noted(KEYS)), [2_000, 0, 0]);
+    let ran = merge("s ON t.id = s.id WHEN MATCHED THEN UPDATE SET k = t.k + s.k WHEN NOT MATCHED THEN INSERT *");
+    assert_eq!(counts(ran.noted(KEYS)), [1_999, 101, 0]);
+    // This one needs the rows that match nothing.
+    let ran = merge("s ON t.id <=> s.id WHEN NOT MATCHED BY SOURCE THEN DELETE");
+    assert_eq!((counts(&ran), ran.errors.contains(KEYS)), ([0, 0, 38_000], false));
+    assert_eq!(site.sandbox.rows("SELECT count(*), sum(k), sum(length(pad)) FROM t"), ["2101 24090 210100"]);
+}
+
+#[test]
 fn the_matches_of_one_row_meet_however_the_source_is_spread() {
     let mut site = Site::new(2, "1gb");
     site.table("t", 4_000, "id");
@@ -93,7 +121,7 @@ fn the_matches_of_one_row_meet_however_the_source_is_spread() {
     for settings in [SHUFFLE, "SET spark.sql.autoBroadcastJoinThreshold = 20000;"] {
         for (on, shown) in [("t.id = s.k", "(id = 9)"), ("t.id < 12 AND t.id - s.k = 0", "(row ")] {
             let sql = format!("{settings} MERGE INTO t USING twice s ON {on} WHEN MATCHED THEN UPDATE SET k = s.id");
-            assert_eq!(Ran::from(site.start(&["sql", &sql])).noted(shown).code, Some(4));
+            assert_eq!(Ended::from(site.start(&["sql", &sql])).noted(shown).code, Some(4));
             assert_tidy(&site);
         }
     }

@@ -4,52 +4,26 @@
 mod merges;
 mod queries;
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Ended};
 use crate::sandbox::Sandbox;
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 /// Every join is shuffled, in many small tasks.
 const SHUFFLE: &str =
     "SET spark.sql.autoBroadcastJoinThreshold = -1; SET spark.sql.adaptive.advisoryPartitionSizeInBytes = 32768;";
 
-struct Worker(Child);
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
-
 /// A warehouse, and where its statements run.
 struct Site {
     sandbox: Sandbox,
     memory: &'static str,
-    workers: Vec<Worker>,
     cluster: Option<Cluster>,
-    spill: tempfile::TempDir,
 }
 
-#[derive(Debug)]
-struct Ran {
-    code: Option<i32>,
-    rows: Vec<serde_json::Value>,
-    notes: String,
-}
-
-impl From<Child> for Ran {
-    fn from(child: Child) -> Self {
-        let output = child.wait_with_output().unwrap();
-        let rows = serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect();
-        Self { code: output.status.code(), rows, notes: String::from_utf8(output.stderr).unwrap() }
-    }
-}
-
-impl Ran {
+impl Ended {
     #[track_caller]
     fn noted(&self, text: &str) -> &Self {
-        assert!(self.notes.contains(text), "no '{text}' in {self:?}");
+        assert!(self.errors.contains(text), "no '{text}' in {self:?}");
         self
     }
 
@@ -66,36 +40,27 @@ impl Ran {
 
 impl Site {
     fn new(workers: usize, memory: &'static str) -> Self {
-        let cluster = (workers > 0).then(|| Cluster::start(0, &[]));
-        let spill = tempfile::tempdir().unwrap();
-        let mut site = Self { sandbox: Sandbox::on_disk(), memory, workers: Vec::new(), cluster, spill };
-        for _ in 0..workers {
-            let mut child = site.dredge(&["worker", "--slots", "2"]).spawn().unwrap();
-            let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
-            site.workers.push(Worker(child));
-            assert!(lines.any(|line| line.contains("joined")));
-            std::thread::spawn(move || lines.for_each(drop));
+        let mut cluster = (workers > 0).then(|| Cluster::start(0, &["--memory", memory]));
+        if let Some(cluster) = &mut cluster {
+            (0..workers).for_each(|_| cluster.add_worker_with(&["--slots", "2", "--memory", memory]));
         }
-        site
-    }
-
-    fn dredge(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_dredge"));
-        command.args(arguments).args(["--threads", "2", "--memory", self.memory, "--spill-dir"]).arg(self.spill.path());
-        command.args(self.cluster.iter().flat_map(|cluster| ["--coordinator", &cluster.url]));
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command
+        Self { sandbox: Sandbox::on_disk(), memory, cluster }
     }
 
     fn start(&self, arguments: &[&str]) -> Child {
-        let warehouse = &self.sandbox.session.options.warehouse;
-        let flags = ["--warehouse", warehouse, "--format", "json", "--set", "dredge.explainJoins=true"];
-        self.dredge(arguments).args(flags).spawn().unwrap()
+        let arguments = [arguments, &["--set", "dredge.explainJoins=true"]].concat();
+        if let Some(cluster) = &self.cluster {
+            return cluster.spawn(&self.sandbox, &arguments);
+        }
+        let mut command = Command::new(env!("CARGO_BIN_EXE_dredge"));
+        command.args(arguments).args(["--threads", "2", "--memory", self.memory, "--format", "json"]);
+        command.args(["--warehouse", &self.sandbox.session.options.warehouse]);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 
     #[track_caller]
-    fn sql(&self, script: &str) -> Ran {
-        let ran = Ran::from(self.start(&["sql", script]));
+    fn sql(&self, script: &str) -> Ended {
+        let ran = Ended::from(self.start(&["sql", script]));
         assert_eq!(ran.code, Some(0), "{script}: {ran:?}");
         ran
     }

@@ -1,4 +1,8 @@
-use super::{KINDS, Ran, SHUFFLE, Site, always, expected, query};
+//! How joins adapt, follow hints, skip files and spill.
+
+use super::{KINDS, Ended, SHUFFLE, Site, always, expected, query};
+use crate::sandbox::{Sandbox, resources};
+use dredge_coordinator::Outcome;
 use std::time::Duration;
 
 const SPLIT: &str = "split a skewed partition";
@@ -12,7 +16,7 @@ fn a_shuffled_join_coalesces_splits_and_broadcasts_by_its_real_sizes() {
         let ran = site.sql(&format!("{SHUFFLE} {}", query(kind, "", "")));
         assert_eq!(ran.sums(), expected(kind, &left, &right, always), "{kind}");
         // Splitting copies the other side, which would repeat those of its rows that match nothing.
-        assert_eq!(ran.notes.contains(SPLIT), !matches!(kind, "RIGHT" | "FULL"), "{kind}: {ran:?}");
+        assert_eq!(ran.errors.contains(SPLIT), !matches!(kind, "RIGHT" | "FULL"), "{kind}: {ran:?}");
     }
 
     let ran = site.sql(&format!("SET spark.sql.autoBroadcastJoinThreshold = -1; {}", query("FULL", "", "")));
@@ -45,6 +49,33 @@ fn a_small_side_and_a_join_without_keys_give_each_unmatched_row_once_on_a_cluste
 }
 
 #[test]
+fn every_task_sees_the_same_rows_of_a_side_that_could_be_any() {
+    let mut site = Site::new(2, "1gb");
+    site.table("l", 3_200, "id % 2");
+    let any = "(SELECT id, id % 2 AS k FROM l LIMIT 1) r";
+    let random = "(SELECT CAST(rand() * 1e15 AS BIGINT) AS id) r";
+    for from in [format!("l JOIN {any} ON l.k = r.k"), format!("l CROSS JOIN {any}"), format!("l CROSS JOIN {random}")] {
+        let ran = site.sql(&format!("SELECT /*+ BROADCAST(r) */ count(DISTINCT r.id) AS n FROM {from}"));
+        assert_eq!(ran.sums(), [1, 0, 0], "{from}");
+    }
+    for limited in ["SELECT * FROM VALUES (1), (2), (3) AS v(id) LIMIT 2", "SELECT id FROM l LIMIT 2"] {
+        assert_eq!(site.sql(limited).rows.len(), 2, "{limited}");
+        assert_eq!(site.sql(&format!("SELECT id, count(*) FROM ({limited}) GROUP BY id")).rows.len(), 2, "{limited}");
+    }
+}
+
+#[test]
+fn a_large_scan_is_more_tasks_than_there_are_slots() {
+    let mut site = Site::new(2, "1gb");
+    site.table("t", 3_200, "id");
+    let small = "SET spark.sql.adaptive.advisoryPartitionSizeInBytes = 1;";
+    let ran = site.sql(&format!("{SHUFFLE} {small} DELETE FROM t WHERE k % 3 = 0"));
+    // The edges of the four slots' shares may each cut a file.
+    assert!((32..36).any(|tasks| ran.errors.contains(&format!("stored by {tasks} tasks"))), "{ran:?}");
+    assert_eq!(site.sandbox.rows("SELECT count(*), min(k % 3) FROM t"), ["2133 1"]);
+}
+
+#[test]
 fn hints_choose_the_strategy_and_change_no_row() {
     for workers in [0, 2] {
         let mut site = Site::new(workers, "1gb");
@@ -73,7 +104,7 @@ fn hints_choose_the_strategy_and_change_no_row() {
             let ran = site.sql(&format!("{SHUFFLE} {}", query(kind, &format!("/*+ {hint} */"), "AND l.id > r.id")));
             assert_eq!(ran.sums(), expected(kind, &left, &right, |l, r| l > r), "{kind} {hint}");
             let is_impossible = hint == "BROADCAST(r)" && matches!(kind, "RIGHT" | "FULL");
-            assert_eq!(ran.notes.contains("ignored a hint"), is_impossible, "{kind} {hint}");
+            assert_eq!(ran.errors.contains("ignored a hint"), is_impossible, "{kind} {hint}");
         }
         let view = "CREATE TEMPORARY VIEW v AS SELECT /*+ MERGE(x) */ * FROM (SELECT id AS k FROM r) x;";
         assert!(site.sql(&format!("{view} EXPLAIN SELECT * FROM l JOIN v USING (k)")).plan().contains("SortMergeJoin"));
@@ -103,6 +134,8 @@ fn a_filtered_dimension_skips_the_files_of_the_facts() {
         let star = "f JOIN shops s ON f.shop = s.shop JOIN days d ON f.day = d.day WHERE region = 3 AND name = 'd1'";
         assert_eq!(created("star", star)[..2], [1_000, 76]);
         assert_eq!(created("semi", "f WHERE shop IN (SELECT shop FROM shops WHERE region = 3)")[..2], [2_000, 72]);
+        let totals = "(SELECT shop, count(*) AS id FROM f GROUP BY shop) JOIN shops USING (shop) WHERE region = 3";
+        assert_eq!(created("grouped", &format!("{totals} AND id = 500"))[..2], [4, 72]);
         assert_eq!(created("nothing", "f JOIN shops s ON f.shop = s.shop WHERE region * region = 2")[..2], [0, 80]);
         // These need the rows that match nothing.
         let some = "(SELECT shop AS other FROM shops WHERE region = 3) s ON shop = other";
@@ -128,8 +161,31 @@ fn a_join_larger_than_memory_spills() {
         for (kind, hint) in KINDS.into_iter().zip(hints.iter().cycle()) {
             let ran = site.sql(&query(kind, hint, ""));
             assert_eq!(ran.sums(), expected(kind, &left, &right, always), "{kind} {hint}");
-            assert!(workers > 0 || ran.notes.contains("spilled both sides"), "{kind} {hint}: {ran:?}");
+            assert!(workers > 0 || ran.errors.contains("spilled both sides"), "{kind} {hint}: {ran:?}");
         }
+    }
+}
+
+#[test]
+fn wide_rows_are_gathered_into_small_batches() {
+    let mut sandbox = Sandbox::on_disk();
+    sandbox.job(
+        "CREATE TABLE t AS SELECT id, repeat(md5(CAST(id AS STRING)), 8192) AS body FROM range(400);
+         CREATE TABLE s AS SELECT id FROM range(400)",
+    );
+    let options = sandbox.session.options.clone();
+    let mut sandbox = Sandbox::new(options, resources(Default::default(), 64 << 20));
+    for query in ["SELECT * FROM t WHERE id % 100 > 0", "SELECT t.* FROM t JOIN s ON t.id = s.id AND s.id % 100 > 0"] {
+        let mut sizes = Vec::new();
+        let take = |outcome, _| {
+            if let Outcome::Rows(_, batches) = outcome {
+                sizes.extend(batches.map(|batch| batch.unwrap().num_rows()));
+            }
+            Ok(())
+        };
+        sandbox.session.run(query, take).unwrap();
+        // 32 of these rows are an eighth of the memory.
+        assert!(sizes.iter().sum::<usize>() == 396 && sizes.iter().all(|rows| *rows <= 32), "{query}: {sizes:?}");
     }
 }
 
@@ -141,7 +197,7 @@ fn one_key_larger_than_memory_on_both_sides_is_joined_in_parts() {
         .job(&format!("CREATE TABLE l PARTITIONED BY (p) AS {rows}; CREATE TABLE r PARTITIONED BY (p) AS {rows}"));
     let (rows, more) = (Vec::from_iter((0..320).map(|id| (id, Some(1)))), "AND l.pad != r.pad AND l.id > r.id + 100");
     for kind in KINDS {
-        let ran = Ran::from(site.start(&["sql", &query(kind, "", more)]));
+        let ran = Ended::from(site.start(&["sql", &query(kind, "", more)]));
         if kind == "FULL" {
             assert_eq!(ran.noted("raise --memory").code, Some(1));
         } else {
@@ -157,15 +213,15 @@ fn a_join_gives_each_row_once_when_a_worker_leaves_in_the_middle() {
     let many = "SET spark.sql.shuffle.partitions = 64; SET spark.sql.adaptive.advisoryPartitionSizeInBytes = 1024;";
     let mut client = site.start(&["sql", &format!("{SHUFFLE} {many} {}", query("INNER", "", ""))]);
     // A shuffle file lies in worker/job/stage/…, and the third stage is the join.
-    let spill = site.sandbox.session.resources.stores.locate(site.spill.path().to_str().unwrap()).unwrap();
+    let cluster = site.cluster.as_ref().unwrap();
+    let spill = site.sandbox.session.resources.stores.locate(cluster.spill.path().to_str().unwrap()).unwrap();
     let joined =
         || spill.list("").unwrap_or_default().iter().filter(|file| file.name.split('/').nth(2) == Some("3")).count();
     while joined() < 8 && client.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(2));
     }
-    // SAFETY: the process is our own child, and has not been waited for.
-    assert_eq!(unsafe { libc::kill(site.workers[0].0.id() as i32, libc::SIGTERM) }, 0);
-    let ran = Ran::from(client);
+    cluster.workers[0].signal(libc::SIGTERM);
+    let ran = Ended::from(client);
     assert_eq!(ran.code, Some(0), "{ran:?}");
     assert_eq!(ran.sums(), expected("INNER", &left, &right, always));
 }

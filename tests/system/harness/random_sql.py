@@ -25,6 +25,7 @@ INTEGERS = ["byte", "short", "integer", "long"]
 WIDER = {"byte": "integer", "short": "long", "integer": "long", "float": "double", "decimal(5,2)": "decimal(24,4)"}
 PARTITION_TYPES = ["boolean", "integer", "string", "date", "decimal(5,2)", "timestamp"]
 KEYS = 12
+FORMULA, IDENTITY_START = "CAST(at AS DATE)", 5
 AUTO_MERGE = "spark.databricks.delta.schema.autoMerge.enabled"
 
 # Each with its chance.
@@ -36,7 +37,7 @@ PROPERTIES = [
     (0.3, "enableInCommitTimestamps", ["true"]),
     (0.4, "enableTypeWidening", ["true"]),
     (0.3, "checkpointPolicy", ["v2"]),
-    (1.0, "checkpointInterval", ["4", "7"]),
+    (1.0, "checkpointInterval", ["7", "11"]),
     (0.4, "checkpoint.writeStatsAsStruct", ["true"]),
     (0.2, "dataSkippingNumIndexedCols", ["1", "2"]),
     (0.2, "randomizeFilePrefixes", ["true"]),
@@ -49,6 +50,25 @@ PROPERTIES = [
 class Statement:
     text: str
     settings: dict = field(default_factory=dict)
+
+
+@dataclass
+class Design:
+    """A new table. Spark's SQL cannot declare the identity column `id`, or the partition `p` that is generated from `at`."""
+
+    columns: list
+    properties: dict
+    layout: str
+    identity_step: int | None
+
+    @property
+    def text(self):
+        columns = self.columns + [f"p DATE GENERATED ALWAYS AS ({FORMULA})"] * (self.layout == "generated")
+        if self.identity_step:
+            columns += [f"id BIGINT GENERATED ALWAYS AS IDENTITY (START WITH {IDENTITY_START} INCREMENT BY {self.identity_step})"]
+        clause = {"": "", "cluster": "CLUSTER BY (k)"}.get(self.layout, "PARTITIONED BY (p)")
+        listed = ", ".join(f"'delta.{name}' = '{value}'" for name, value in self.properties.items())
+        return f"CREATE TABLE $t ({', '.join(columns)}) USING delta {clause} TBLPROPERTIES ({listed})"
 
 
 def column(name, kind):
@@ -97,30 +117,25 @@ class Author:
     def collection(self, inner):
         return {"type": "array", "elementType": inner} if self.chance(0.6) else {"type": "map", "valueType": inner}
 
-    def create(self):
-        """The statement, and the one engine that can run it, if the other cannot."""
+    def design(self):
         columns = ["k INT NOT NULL" if self.chance(0.3) else "k INT"]
         columns += [f"{self.name()} {spelled(self.kind())}" for _ in range(self.random.randint(2, 4))]
         properties = {name: self.random.choice(values) for chance, name, values in PROPERTIES if self.chance(chance)}
-        layout, creator = self.random.choice(["", "", "p", "p", "generated", "cluster"]), None
-        if self.chance(0.2):
-            columns.append("d STRING DEFAULT 'none'")
-            properties["feature.allowColumnDefaults"] = "supported"
-        if self.chance(0.2):
-            columns.append(f"id BIGINT GENERATED ALWAYS AS IDENTITY (START WITH 5 INCREMENT BY {self.random.choice([1, -3])})")
-            creator = "dredge"
+        layout = self.random.choice(["", "", "p", "p", "generated", "cluster"])
+        identity_step = self.random.choice([1, -3]) if self.chance(0.2) else None
         if layout == "p":
             columns.insert(self.random.randrange(len(columns)), f"p {spelled(self.random.choice(PARTITION_TYPES))}")
-        elif layout == "generated":
-            columns, creator = [*columns, "at TIMESTAMP", "p DATE GENERATED ALWAYS AS (CAST(at AS DATE))"], "dredge"
-        if not creator and self.chance(0.2):
-            properties = {name: value for name, value in properties.items() if name not in ("enableDeletionVectors", "enableTypeWidening")}
-            properties, creator = {"columnMapping.mode": "name"} | properties | {"enableIcebergCompatV2": "true"}, "spark"
-        if layout == "cluster":
+        elif layout == "cluster":
             properties.pop("dataSkippingNumIndexedCols", None)
-        clause = {"": "", "cluster": "CLUSTER BY (k)"}.get(layout, "PARTITIONED BY (p)")
-        listed = ", ".join(f"'delta.{name}' = '{value}'" for name, value in properties.items())
-        return f"CREATE TABLE $t ({', '.join(columns)}) USING delta {clause} TBLPROPERTIES ({listed})", creator
+        if layout == "generated":
+            columns.append("at TIMESTAMP")
+        elif not identity_step and self.chance(0.3):
+            columns.append("d STRING DEFAULT 'none'")
+            properties["feature.allowColumnDefaults"] = "supported"
+        elif self.chance(0.2):
+            properties = {name: value for name, value in properties.items() if name not in ("enableDeletionVectors", "enableTypeWidening")}
+            properties = {"columnMapping.mode": "name"} | properties | {"enableIcebergCompatV2": "true"}
+        return Design(columns, properties, layout, identity_step)
 
     def value(self, kind, may_be_null=True):
         if may_be_null and self.chance(0.15):
@@ -129,7 +144,8 @@ class Author:
             case {"fields": fields}:
                 return f"named_struct({', '.join(repr(each['name']) + ', ' + self.value(each['type']) for each in fields)})"
             case {"elementType": element}:
-                return f"array({', '.join(self.value(element) for _ in range(self.random.randint(1, 2)))})"
+                elements = ", ".join(self.value(element) for _ in range(self.random.randint(1, 2)))
+                return f"CAST(array({elements}) AS {spelled(kind)})"
             case {"valueType": value}:
                 return f"map('{self.random.choice('xy')}', {self.value(value)})"
         return f"CAST({self.random.choice(PLAIN[kind][1])} AS {spelled(kind)})"
@@ -146,19 +162,23 @@ class Author:
         keys = self.random.sample(range(KEYS), self.random.randint(2, 7))
         return keys + (["NULL"] if self.chance(0.1) else []) + (keys[:1] if self.chance(0.1) else [])
 
-    def grown(self, kind, by_name):
-        """The type of a source column: wider, or with more fields, or by name also with fewer or in another order."""
+    def grown(self, kind, by_name, is_column=True):
+        """The type of a source column: wider, or with more fields, or by name also with fewer or in another order.
+
+        By position, Spark looks into a collection only if it is a column, and into an array only for its structs."""
         match kind:
             case {"fields": fields}:
-                fields = [column(each["name"], self.grown(each["type"], by_name)) for each in fields]
+                fields = [column(each["name"], self.grown(each["type"], by_name, False)) for each in fields]
                 if by_name:
                     fields = self.random.sample(fields, self.random.randint(1, len(fields)))
                 return struct(fields + [column(self.name(), self.kind(2))] * self.chance(0.4))
-            case {"elementType": element}:
-                return kind | {"elementType": self.grown(element, by_name)}
-            case {"valueType": value}:
-                return kind | {"valueType": self.grown(value, by_name)}
-        return WIDER.get(kind, kind) if self.chance(0.15) else kind
+            case {"elementType": element} if by_name or (is_column and "fields" in element):
+                return kind | {"elementType": self.grown(element, by_name, False)}
+            case {"valueType": value} if by_name or is_column:
+                return kind | {"valueType": self.grown(value, by_name, False)}
+            case str() if self.chance(0.15):
+                return WIDER.get(kind, kind)
+        return kind
 
     def evolved(self, fields, by_name):
         fields = [each if each["name"] in ("k", "p") else column(each["name"], self.grown(each["type"], by_name)) for each in fields]
@@ -199,7 +219,8 @@ class Author:
         fields = self.given()
         if self.chance(0.3):
             fields = [each for each in fields if each["name"] in ("k", "at") or self.chance(0.6)]
-        return Statement(f"INSERT INTO $t ({', '.join(each['name'] for each in fields)}) {self.rows(fields, self.keys())}")
+        names = f"({', '.join(each['name'] for each in fields)})" if self.chance(0.8) else "BY NAME"
+        return Statement(f"INSERT INTO $t {names} {self.rows(fields, self.keys())}")
 
     def evolving_insert(self):
         if self.given() != self.fields:
@@ -251,17 +272,21 @@ class Author:
         return "delta.dataSkippingNumIndexedCols" not in self.metadata["configuration"]
 
     def alter(self):
-        name = self.random.choice([each["name"] for each in self.fields if each["name"][0] in "cC"] or ["absent"])
+        chosen = self.random.choice([each for each in self.fields if each["name"][0] in "cC"] or [column("absent", "byte")])
+        name, wider = chosen["name"], WIDER.get(str(chosen["type"]))
         changes = [
             f"ADD COLUMNS ({self.name()} {spelled(self.kind(1))})",
             f"RENAME COLUMN {name} TO {self.name()}",
             f"DROP COLUMN {name}",
             f"ADD CONSTRAINT {self.name()} CHECK (k IS NULL OR k <> {self.random.randrange(KEYS)})",
+            *[f"ALTER COLUMN {name} TYPE {spelled(wider or 'long')}"] * bool(wider),
         ]
+        if "delta.enableIcebergCompatV2" not in self.metadata["configuration"]:
+            changes.append(f"SET TBLPROPERTIES ('delta.{self.random.choice(['enableDeletionVectors', 'enableTypeWidening'])}' = 'true')")
         return Statement(f"ALTER TABLE $t {self.random.choice(changes)}")
 
     def statement(self, metadata, fields, is_clustered, is_first):
         self.metadata, self.fields, self.is_clustered = metadata, fields, is_clustered
         kinds = {self.insert: 3, self.evolving_insert: 1.5, self.overwrite: 1.5, self.update: 3, self.delete: 2, self.merge: 5}
-        kinds |= {self.optimize: 2, self.alter: 1}
+        kinds |= {self.optimize: 1.5, self.alter: 1.5}
         return self.insert() if is_first else self.random.choices(list(kinds), list(kinds.values()))[0]()

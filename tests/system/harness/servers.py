@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.error import URLError
-from urllib.request import urlopen
+from urllib.request import ProxyHandler, build_opener
 
 import boto3
 from azure.storage.blob import BlobServiceClient
@@ -39,7 +39,7 @@ def is_listening(port):
 
 def answers(url):
     try:
-        urlopen(url, timeout=10).close()
+        build_opener(ProxyHandler({})).open(url, timeout=10).close()
     except (URLError, OSError):
         return False
     return True

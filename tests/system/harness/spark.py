@@ -25,6 +25,17 @@ SETTINGS = {
     "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC",
     "spark.sql.codegen.wholeStage": "false",
     "spark.sql.adaptive.enabled": "false",
+    "spark.sql.codegen.cache.maxEntries": "1000",
+    "spark.sql.artifact.isolation.enabled": "false",
+    # So do describing plans, inferring filters, and clearing large buffers.
+    "spark.sql.ui.explainMode": "simple",
+    "spark.sql.maxPlanStringLength": "100",
+    "spark.sql.ui.retainedExecutions": "10",
+    "spark.sql.dataFrameQueryContext.enabled": "false",
+    "spark.sql.constraintPropagation.enabled": "false",
+    "spark.buffer.pageSize": "256k",
+    "spark.broadcast.compress": "false",
+    "spark.shuffle.compress": "false",
 }
 
 

@@ -2,14 +2,14 @@
 
 use super::call::{Call, list, lists, span, strings};
 use super::cast::{cast, micros};
-use super::json::{Json, is_integer, quoted};
+use super::json::{Json, Leniency, Reader, is_integer, quoted};
 use super::spell::{self, enclosed};
 use super::time_pattern::Pattern;
 use super::types::{element, pair, timestamp};
 use super::zone::{DAY, Zone};
 use super::{Gives, Kernel, TEXT, kernel, maps, variant};
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, StringViewArray, StructArray};
-use arrow::datatypes::{DataType, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, Date32Type, TimestampMicrosecondType};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use dredge_common::{Result, fail};
@@ -176,9 +176,12 @@ fn from_json(call: &Call) -> Result<ArrayRef> {
     let (texts, options) = (call.text(0), Options::of(&call.args[2])?);
     let is_struct = |kind: &DataType| matches!(kind, DataType::Struct(_)) && !super::is_variant(kind);
     let holds_structs = element(call.gives).is_some_and(|element| is_struct(&element));
+    if matches!(call.gives, DataType::Struct(fields) if fields.find("_corrupt_record").is_some()) {
+        fail!(Request, "the field _corrupt_record is not supported; test the document with try_parse_json");
+    }
     let document = |row| {
         let Some(text) = texts.get(row).filter(|text| !text.trim().is_empty()) else { return Ok(None) };
-        Ok(match Json::read(text) {
+        Ok(match (Reader { rest: text, leniency: Leniency::SingleQuotes }).value(0) {
             Some(json @ Json::Object(_)) if holds_structs => Some(Json::Array(vec![json])),
             Some(json @ Json::Object(_)) => Some(json),
             None if options.fails_fast => fail!(Data, "'{text:.100}' is not JSON, and the mode is FAILFAST"),
@@ -240,40 +243,50 @@ fn written(array: &ArrayRef, options: &Options) -> Result<ArrayRef> {
             let entry = |out: &mut String, at| member(out, names.as_string_view().value(at), &values, at);
             each(&|row, out| enclosed(out, ["{", ",", "}"], span(map.value_offsets(), row), entry))
         }
-        kind @ (DataType::Date32 | DataType::Timestamp(..)) => {
-            let (usual, times) = match kind {
-                DataType::Date32 => (
-                    "yyyy-MM-dd",
-                    array
-                        .as_primitive::<arrow::datatypes::Date32Type>()
-                        .unary(|day| i64::from(day).saturating_mul(DAY)),
-                ),
-                DataType::Timestamp(_, None) => ("yyyy-MM-dd'T'HH:mm:ss.SSS", micros(array)?),
-                _ => ("yyyy-MM-dd'T'HH:mm:ss.SSSXXX", micros(array)?),
-            };
-            let (pattern, zone, mut text) =
-                (options.pattern(kind).map_or_else(|| Pattern::new(usual), Ok)?, Zone::of(kind)?, String::new());
-            spell::each(array, |row, out| {
-                text.clear();
-                pattern.write(&mut text, times.value(row), zone).map(|()| quoted(out, &text))
-            })
-        }
+        DataType::Date32 | DataType::Timestamp(..) => written_times(array, options),
         kind if kind.is_nested() => {
             fail!(Request, "a value of type {} cannot be written as JSON", super::spark_name(kind))
         }
         DataType::Binary => each(&|row, out| quoted(out, &STANDARD.encode(array.as_binary::<i32>().value(row)))),
-        kind => {
-            let texts = spell::spell(array)?;
-            let (own, is_bare) = (texts.as_string_view(), kind.is_numeric() || *kind == DataType::Boolean);
-            spell::each(own, |row, out| {
-                let text = own.value(row);
-                if is_bare && !text.ends_with(['N', 'y']) {
-                    out.push_str(text)
-                } else {
-                    quoted(out, text)
-                }
-                Ok(())
-            })
-        }
+        _ => written_atoms(array),
     }
+}
+
+fn written_times(array: &ArrayRef, options: &Options) -> Result<ArrayRef> {
+    let kind = array.data_type();
+    let (usual, times) = match kind {
+        DataType::Date32 => {
+            ("yyyy-MM-dd", array.as_primitive::<Date32Type>().unary(|day| i64::from(day).saturating_mul(DAY)))
+        }
+        DataType::Timestamp(_, None) => ("yyyy-MM-dd'T'HH:mm:ss.SSS", micros(array)?),
+        _ => ("yyyy-MM-dd'T'HH:mm:ss.SSSXXX", micros(array)?),
+    };
+    let (pattern, zone, mut text) =
+        (options.pattern(kind).map_or_else(|| Pattern::new(usual), Ok)?, Zone::of(kind)?, String::new());
+    spell::each(array, |row, out| {
+        text.clear();
+        pattern.write(&mut text, times.value(row), zone).map(|()| quoted(out, &text))
+    })
+}
+
+/// Java gives a decimal under a millionth an exponent.
+fn tiny_decimal(text: &str) -> Option<String> {
+    let (sign, fraction) = text.split_once("0.").filter(|(sign, _)| ["", "-"].contains(sign))?;
+    let zeros = fraction.find(|digit| digit != '0').unwrap_or(fraction.len() - 1);
+    let (first, rest) = fraction[zeros..].split_at(1);
+    (zeros >= 6).then(|| format!("{sign}{first}{}{rest}E-{}", if rest.is_empty() { "" } else { "." }, zeros + 1))
+}
+
+fn written_atoms(array: &ArrayRef) -> Result<ArrayRef> {
+    let (kind, texts) = (array.data_type(), spell::spell(array)?);
+    let (texts, is_bare) = (texts.as_string_view(), kind.is_numeric() || *kind == DataType::Boolean);
+    spell::each(texts, |row, out| {
+        match texts.value(row) {
+            text if kind.is_decimal() => out.push_str(tiny_decimal(text).as_deref().unwrap_or(text)),
+            // NaN and Infinity are strings.
+            text if is_bare && !text.ends_with(['N', 'y']) => out.push_str(text),
+            text => quoted(out, text),
+        }
+        Ok(())
+    })
 }

@@ -60,8 +60,17 @@ pub fn kernels() -> Vec<Kernel> {
 
 pub struct Reader<'a> {
     pub rest: &'a str,
-    /// Whether single quotes and numbers that are not finite are refused.
-    pub is_strict: bool,
+    pub leniency: Leniency,
+}
+
+/// What is taken beyond the standard. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Leniency {
+    Nothing,
+    /// And numbers that are not finite.
+    SingleQuotes,
+    /// Such as a line end within a string.
+    ControlCharacters,
 }
 
 impl<'a> Reader<'a> {
@@ -83,11 +92,12 @@ impl<'a> Reader<'a> {
     }
 
     fn text(&mut self) -> Option<Cow<'a, str>> {
-        let quote = self.peek().filter(|quote| *quote == b'"' || (*quote == b'\'' && !self.is_strict))?;
+        let quote = self.peek().filter(|quote| *quote == b'"' || (*quote == b'\'' && self.leniency >= Leniency::SingleQuotes))?;
         let mut text = Cow::Borrowed("");
         self.rest = &self.rest[1..];
         loop {
-            let at = self.rest.bytes().position(|byte| byte == quote || byte == b'\\' || byte < b' ')?;
+            let least = if self.leniency == Leniency::ControlCharacters { 0 } else { b' ' };
+            let at = self.rest.bytes().position(|byte| byte == quote || byte == b'\\' || byte < least)?;
             let mark = self.rest.as_bytes()[at];
             text += &self.rest[..at];
             self.rest = &self.rest[at + 1..];
@@ -104,7 +114,7 @@ impl<'a> Reader<'a> {
                     let second = if low.is_some() { Some(self.unit()?) } else { None };
                     char::decode_utf16([first].into_iter().chain(second)).next()?.unwrap_or('?')
                 }
-                "'" if !self.is_strict => '\'',
+                "'" if self.leniency >= Leniency::SingleQuotes => '\'',
                 _ => char::from(b"\"\\/\x08\x0c\n\r\t"["\"\\/bfnrt".find(letter)?]),
             };
             text.to_mut().push(c);
@@ -140,7 +150,7 @@ impl<'a> Reader<'a> {
                 match word {
                     "null" => Some(Json::Null),
                     "true" | "false" => Some(Json::Flag(word == "true")),
-                    "NaN" | "Infinity" | "-Infinity" if !self.is_strict => Some(Json::Number(word.into())),
+                    "NaN" | "Infinity" | "-Infinity" if self.leniency >= Leniency::SingleQuotes => Some(Json::Number(word.into())),
                     _ => is_number(word).then(|| Json::Number(word.into())),
                 }
             }
@@ -211,8 +221,8 @@ pub fn path(text: &str) -> Result<Option<Rc<[Step]>>> {
 }
 
 impl<'a> Json<'a> {
-    pub fn read(text: &'a str) -> Option<Self> {
-        Reader { rest: text, is_strict: false }.value(0)
+    fn read(text: &'a str) -> Option<Self> {
+        Reader { rest: text, leniency: Leniency::ControlCharacters }.value(0)
     }
 
     /// The values of this name that are not null.

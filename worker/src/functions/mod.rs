@@ -7,6 +7,7 @@
 mod arrays;
 mod call;
 mod cast;
+mod format;
 mod from_json;
 mod hash;
 mod json;
@@ -20,11 +21,13 @@ mod text;
 mod time;
 mod time_pattern;
 mod types;
+mod url;
 mod variant;
-mod zone;
+pub(crate) mod zone;
 
 pub use cast::{cast, convert};
 pub use lambdas::with_lambdas;
+pub use numbers::with_one_nan;
 pub use types::{is_variant, spark_name, timestamp, wider};
 
 use arrow::array::{Array, ArrayRef};
@@ -80,6 +83,7 @@ fn kernel(name: &'static str, takes: &'static str, gives: Gives, run: fn(&Call) 
 static KERNELS: LazyLock<BTreeMap<&str, Kernel>> = LazyLock::new(|| {
     let families = [
         arrays::kernels(),
+        format::kernels(),
         from_json::kernels(),
         hash::kernels(),
         json::kernels(),
@@ -89,6 +93,7 @@ static KERNELS: LazyLock<BTreeMap<&str, Kernel>> = LazyLock::new(|| {
         text::kernels(),
         time::kernels(),
         time_pattern::kernels(),
+        url::kernels(),
         variant::kernels(),
     ];
     families.into_iter().flatten().map(|kernel| (kernel.name, kernel)).collect()

@@ -4,7 +4,7 @@ use super::call::Call;
 use super::cast::{cast, read_decimal};
 use super::{Gives, Kernel, TEXT, kernel, spell};
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::datatypes::{DataType, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type};
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type};
 use datafusion::common::ScalarValue;
 use dredge_common::{Error, Kind, Result, fail};
 use std::sync::Arc;
@@ -49,7 +49,7 @@ pub fn kernels() -> Vec<Kernel> {
         kernel("log1p", "double", double(), |call| of_double(call, |x| logarithm(x + 1.0, |_| x.ln_1p()))),
         kernel("pow", "double double", double(), |call| {
             let (bases, powers) = (call.values::<Float64Type>(0), call.values::<Float64Type>(1));
-            call.each::<Float64Type>(|row| Ok(Some(bases.at(row).powf(powers.at(row)))))
+            call.each::<Float64Type>(|row| Ok(Some(bases.at(row).powf(powers.at(row))))).map(with_one_nan)
         }),
         kernel("shiftleft", "number int", shifted(), |call| shift(call, i32::wrapping_shl, i64::wrapping_shl)),
         kernel("shiftright", "number int", shifted(), |call| shift(call, i32::wrapping_shr, i64::wrapping_shr)),
@@ -167,10 +167,18 @@ fn logarithm(number: f64, function: impl Fn(f64) -> f64) -> Option<f64> {
 }
 
 fn of_double(call: &Call, function: impl Fn(f64) -> Option<f64>) -> Result<ArrayRef> {
-    // A negative NaN would sort first.
-    let positive = |number: f64| if number.is_nan() { f64::NAN } else { number };
     let numbers = call.args[0].as_primitive::<Float64Type>();
-    Ok(Arc::new(numbers.unary_opt::<_, Float64Type>(|number| function(number).map(positive))))
+    Ok(with_one_nan(Arc::new(numbers.unary_opt::<_, Float64Type>(function))))
+}
+
+/// The processor gives a NaN that is negative, which Arrow would order before every number.
+pub fn with_one_nan(array: ArrayRef) -> ArrayRef {
+    fn of<T: ArrowPrimitiveType>(array: &ArrayRef, nan: T::Native, is_nan: impl Fn(T::Native) -> bool) -> Option<ArrayRef> {
+        let numbers = array.as_primitive_opt::<T>()?;
+        let has_one = numbers.values().iter().fold(false, |found, number| found | is_nan(*number));
+        has_one.then(|| Arc::new(numbers.unary::<_, T>(|number| if is_nan(number) { nan } else { number })) as ArrayRef)
+    }
+    of::<Float64Type>(&array, f64::NAN, f64::is_nan).or_else(|| of::<Float32Type>(&array, f32::NAN, f32::is_nan)).unwrap_or(array)
 }
 
 fn shift(call: &Call, narrow: fn(i32, u32) -> i32, wide: fn(i64, u32) -> i64) -> Result<ArrayRef> {
@@ -235,13 +243,25 @@ fn format_number(call: &Call) -> Result<ArrayRef> {
             let (whole, fraction) = text.split_at(text.len() - kept);
             format!("{}{whole}.{fraction:0<digits$}", if units < 0 { "-" } else { "" })
         };
-        let point = plain.find('.').unwrap_or(plain.len());
-        for (at, c) in plain.trim_end_matches('.').char_indices() {
-            if at < point && (point - at).is_multiple_of(3) && out.ends_with(|c: char| c.is_ascii_digit()) {
-                out.push(',');
-            }
-            out.push(c);
-        }
+        grouped(out, plain.trim_end_matches('.'));
         Ok(true)
     })
+}
+
+/// Writes a number with commas between its thousands.
+pub fn grouped(out: &mut String, plain: &str) {
+    let point = plain.find('.').unwrap_or(plain.len());
+    for (at, c) in plain.char_indices() {
+        if at < point && (point - at).is_multiple_of(3) && out.ends_with(|c: char| c.is_ascii_digit()) {
+            out.push(',');
+        }
+        out.push(c);
+    }
+}
+
+/// A number's text with so many digits after the point, rounded half away from zero. `None` past 38 digits.
+pub fn fixed(number: &str, digits: usize) -> Option<String> {
+    let text = format!("{:01$}", read_decimal(number, 38, digits as i8)?.abs(), digits + 1);
+    let (whole, fraction) = text.split_at(text.len() - digits);
+    Some(format!("{}{whole}{}{fraction}", if number.starts_with('-') { "-" } else { "" }, if digits > 0 { "." } else { "" }))
 }

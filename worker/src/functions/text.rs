@@ -7,7 +7,7 @@ use super::{Gives, INT, Kernel, TEXT, kernel};
 use arrow::array::{Array, ArrayRef, AsArray, Int32Array};
 use arrow::datatypes::DataType;
 use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use base64::engine::general_purpose::{GeneralPurpose, NO_PAD, STANDARD};
 use dredge_common::{Error, Kind, Result, fail};
 use std::sync::Arc;
 
@@ -18,6 +18,8 @@ pub fn kernels() -> Vec<Kernel> {
         kernel("concat_ws", "text any...", TEXT, concat_ws),
         kernel("initcap", "text", TEXT, initcap),
         kernel("locate", "text text int", INT, locate),
+        kernel("lpad", "any int text", Gives::By(pad_type), |call| pad(call, true)),
+        kernel("rpad", "any int text", Gives::By(pad_type), |call| pad(call, false)),
         kernel("mask", "text text text text text", TEXT, mask),
         kernel("replace", "text text text", TEXT, replace),
         kernel("base64", "bytes", TEXT, base64),
@@ -109,11 +111,13 @@ fn concat_ws(call: &Call) -> Result<ArrayRef> {
 fn initcap(call: &Call) -> Result<ArrayRef> {
     let texts = call.text(0);
     call.each_text(|row, out| {
-        for c in texts.at(row).chars() {
+        for c in texts.at(row).to_lowercase().chars() {
             if out.is_empty() || out.ends_with(' ') {
-                out.extend(c.to_uppercase())
+                // The capital of a ligature is several letters, and only the first stays one.
+                let mut capitals = c.to_uppercase();
+                out.extend(capitals.next().into_iter().chain(capitals.map(|rest| rest.to_ascii_lowercase())));
             } else {
-                out.extend(c.to_lowercase())
+                out.push(c);
             }
         }
         Ok(true)
@@ -132,6 +136,25 @@ fn locate(call: &Call) -> Result<ArrayRef> {
         Some(found.map_or(0, |at| text[..at].chars().count() as i32 + 1))
     };
     Ok(Arc::new((0..call.rows).map(position).collect::<Int32Array>()))
+}
+
+fn pad_type(types: &[DataType]) -> Result<DataType> {
+    if types[0].is_binary() || types[0].is_nested() {
+        fail!(Request, "it takes a string, not {}", super::spark_name(&types[0]));
+    }
+    Ok(DataType::Utf8View)
+}
+
+fn pad(call: &Call, is_left: bool) -> Result<ArrayRef> {
+    let texts = cast(&call.args[0], call.gives, false)?;
+    let (texts, widths, marks) = (call.column(texts.as_string_view()), call.int(1), call.text(2));
+    call.each_text(|row, out| {
+        let (text, width) = (texts.at(row), length(widths.at(row).into())?);
+        let filling = marks.at(row).chars().cycle().take(width.saturating_sub(text.chars().count()));
+        let kept = text.chars().take(width);
+        if is_left { out.extend(filling.chain(kept)) } else { out.extend(kept.chain(filling)) }
+        Ok(true)
+    })
 }
 
 /// The marks are for capitals, small letters, digits and the rest. A null one keeps them.
@@ -175,10 +198,13 @@ fn base64(call: &Call) -> Result<ArrayRef> {
     })
 }
 
+const LENIENT: GeneralPurpose =
+    GeneralPurpose::new(&base64::alphabet::STANDARD, NO_PAD.with_decode_allow_trailing_bits(true));
+
 /// Skips what is not of the alphabet, as in MIME.
-pub fn unbase64(text: &str) -> Result<Vec<u8>> {
+fn unbase64(text: &str) -> Result<Vec<u8>> {
     let letters: Vec<u8> = text.bytes().filter(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte)).collect();
-    STANDARD_NO_PAD.decode(letters).map_err(|_| Error::new(Kind::Data, format!("'{text}' is not in base 64")))
+    LENIENT.decode(letters).map_err(|_| Error::new(Kind::Data, format!("'{text}' is not in base 64")))
 }
 
 fn unknown_charset(name: &str) -> Error {

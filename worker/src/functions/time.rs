@@ -16,10 +16,12 @@ use dredge_common::{Error, Kind, Result, fail};
 use std::sync::Arc;
 
 pub fn kernels() -> Vec<Kernel> {
-    let duration = || Gives::Type(DataType::Duration(TimeUnit::Microsecond));
-    let local = || Gives::Type(timestamp(None));
+    parts().into_iter().chain(arithmetic()).collect()
+}
+
+fn parts() -> Vec<Kernel> {
     let small_part =
-        || Gives::By(|types| Ok(if let DataType::Duration(_) = types[0] { DataType::Int8 } else { DataType::Int32 }));
+        || Gives::By(|types| Ok(if let DataType::Duration(_) | DataType::Interval(_) = types[0] { DataType::Int8 } else { DataType::Int32 }));
     vec![
         kernel("year", "zone any", INT, |call| of_date(call, DatePart::Year, |date| date.year())),
         kernel("quarter", "zone any", INT, |call| of_date(call, DatePart::Quarter, |date| date.quarter() as i32)),
@@ -37,7 +39,16 @@ pub fn kernels() -> Vec<Kernel> {
         kernel("second", "zone any", INT, |call| of_clock(call, DatePart::Second, SECOND, 60)),
         kernel("micros_of_minute", "zone any", INT, |call| of_clock(call, DatePart::Microsecond, 1, MINUTE)),
         kernel("unix_date", "date", INT, |call| on_days::<Int32Type>(call, |day, _| Ok(Some(day)))),
+        // A time without a zone counts as one in UTC.
+        kernel("time_micros", "zone time", LONG, |call| Ok(Arc::new(micros(&call.args[0])?))),
         kernel("unix_micros", "zone instant", LONG, |call| Ok(Arc::new(micros(&call.args[0])?))),
+    ]
+}
+
+fn arithmetic() -> Vec<Kernel> {
+    let duration = || Gives::Type(DataType::Duration(TimeUnit::Microsecond));
+    let local = || Gives::Type(timestamp(None));
+    vec![
         kernel("timestamp_micros", "zone int", Gives::Instant, |call| {
             let counts = call.int(0);
             call.each::<Micros>(|row| Ok(Some(counts.at(row))))
@@ -134,8 +145,9 @@ fn of_date(call: &Call, part: DatePart, value: impl Fn(NaiveDate) -> i32) -> Res
 fn of_clock(call: &Call, part: DatePart, unit: i64, count: i64) -> Result<ArrayRef> {
     let (array, kind) = (&call.args[0], call.args[0].data_type());
     let (times, zone) = match kind {
-        DataType::Duration(_) => {
-            return Ok(Arc::new(micros(array)?.unary::<_, Int32Type>(|time| (time / unit % count) as i32)));
+        DataType::Duration(_) | DataType::Interval(_) => {
+            let lengths = micros(&cast(array, &DataType::Duration(TimeUnit::Microsecond), false)?)?;
+            return Ok(Arc::new(lengths.unary::<_, Int32Type>(|time| (time / unit % count) as i32)));
         }
         DataType::Timestamp(..) => (micros(array)?, Zone::of(kind)?),
         _ if is_calendar(kind) => (micros(&cast(array, call.instant, false)?)?, call.zone),

@@ -1,7 +1,7 @@
 //! VARIANT, in Parquet's binary encoding: a dictionary of names, and a value that refers to it.
 
 use super::call::{Call, strings};
-use super::json::{self, Json, MAX_DEPTH, Reader, Step};
+use super::json::{self, Json, Leniency, MAX_DEPTH, Reader, Step};
 use super::{BOOLEAN, Gives, Kernel, kernel, spell, types};
 use arrow::array::{Array, ArrayRef, AsArray, BinaryBuilder, BooleanArray, NullBufferBuilder, StructArray};
 use arrow::datatypes::{DataType, Decimal128Type, DecimalType};
@@ -52,7 +52,7 @@ pub fn from_values<'a>(values: impl Iterator<Item = Option<&'a Json<'a>>>) -> Re
 fn parse(call: &Call, is_lenient: bool) -> Result<ArrayRef> {
     build(call.text(0).array.iter().map(|text| {
         let Some(text) = text else { return Ok(None) };
-        match (Reader { rest: text, is_strict: true }).value(0).as_ref().and_then(encoded) {
+        match (Reader { rest: text, leniency: Leniency::Nothing }).value(0).as_ref().and_then(encoded) {
             None if !is_lenient => {
                 fail!(Data, "'{text:.100}' is not JSON, or repeats a key; try_parse_json gives null instead")
             }

@@ -8,6 +8,7 @@ mod changes;
 mod codec;
 pub mod join;
 mod scan;
+mod shares;
 mod shelf;
 mod spool;
 mod task;

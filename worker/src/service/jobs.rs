@@ -4,7 +4,7 @@ use crate::Resources;
 use dredge_common::network::{self, VERSION};
 use dredge_common::{Error, Kind, Result};
 use dredge_proto::api::workers_client::WorkersClient;
-use dredge_proto::api::{HeartbeatReply, HeartbeatRequest, Work};
+use dredge_proto::api::{HeartbeatReply, HeartbeatRequest, Work, WorkerName};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -58,6 +58,14 @@ impl Jobs {
 
     pub fn task_timeout(&self) -> Duration {
         Duration::from_secs(self.state().rules.task_timeout_seconds)
+    }
+
+    /// Keeps a call open, which the end of this process closes.
+    pub async fn attend(&self) -> std::convert::Infallible {
+        loop {
+            let _ = self.client.clone().attend(WorkerName { worker: self.worker.clone() }).await;
+            tokio::time::sleep(super::HEARTBEAT).await;
+        }
     }
 
     pub async fn heartbeat(&self) -> Result<()> {

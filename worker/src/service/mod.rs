@@ -179,6 +179,7 @@ impl Worker<'_> {
         };
         let ended = tokio::select! {
             ended = beating => ended,
+            never = jobs.attend() => match never {},
             () = failed.notified() => Err(Error::new(Kind::Storage, "a poll for work failed")),
         };
         // Polling stops first, so that the tasks are handed back and not reported as failed.

@@ -4,22 +4,32 @@ import { heading, svg } from "./elements.js";
 
 const [WIDTH, HEIGHT, GAP_X, GAP_Y, NAME_CHARS] = [180, 48, 56, 16, 20];
 
-// The nodes come after their inputs.
+// The nodes come after their inputs. A line that passes a column takes a row there, so that it runs behind no table.
 function layout(nodes) {
-  const places = new Map();
+  const routes = new Map();
   const taken = [];
-  for (const node of nodes) {
-    const column = Math.max(-1, ...node.inputs.map((input) => places.get(input).column)) + 1;
+  const place = (column) => {
     const row = taken[column] ?? 0;
     taken[column] = row + 1;
-    places.set(node.name, { column, x: 1 + column * (WIDTH + GAP_X), y: 1 + row * (HEIGHT + GAP_Y) });
+    return { column, x: 1 + column * (WIDTH + GAP_X), y: 1 + row * (HEIGHT + GAP_Y) };
+  };
+  const lines = [];
+  for (const node of nodes) {
+    const own = place(Math.max(-1, ...node.inputs.map((input) => routes.get(input)[0].column)) + 1);
+    routes.set(node.name, [own]);
+    for (const route of node.inputs.map((input) => routes.get(input))) {
+      while (route.at(-1).column < own.column - 1) route.push(place(route.at(-1).column + 1));
+      lines.push([...route.filter(({ column }) => column < own.column), own]);
+    }
   }
-  return { places, width: taken.length * (WIDTH + GAP_X) - GAP_X + 2, height: Math.max(...taken) * (HEIGHT + GAP_Y) - GAP_Y + 2 };
+  return { routes, lines, width: taken.length * (WIDTH + GAP_X) - GAP_X + 2, height: Math.max(...taken) * (HEIGHT + GAP_Y) - GAP_Y + 2 };
 }
 
-function edge(from, to) {
-  const [x1, y1, x2, y2] = [from.x + WIDTH, from.y + HEIGHT / 2, to.x, to.y + HEIGHT / 2];
-  return svg("path", { d: `M${x1} ${y1} C${x1 + GAP_X / 2} ${y1} ${x2 - GAP_X / 2} ${y2} ${x2} ${y2} m-6 -4 l6 4 l-6 4` });
+function edge(places) {
+  const middle = ({ y }) => y + HEIGHT / 2;
+  const bend = (to, index) => `C${to.x - GAP_X / 2} ${middle(places[index])} ${to.x - GAP_X / 2} ${middle(to)} ${to.x} ${middle(to)}`;
+  const bends = places.slice(1).map(bend).join(` h${WIDTH} `);
+  return svg("path", { d: `M${places[0].x + WIDTH} ${middle(places[0])} ${bends} m-6 -4 l6 4 l-6 4` });
 }
 
 // A pipeline's error has a line for each table that failed, which opens with its name.
@@ -45,8 +55,8 @@ function box(node, { x, y }, results, error) {
 
 export function graph(nodes, results, error) {
   if (!nodes.length) return [];
-  const { places, width, height } = layout(nodes);
-  const edges = nodes.flatMap((node) => node.inputs.map((input) => edge(places.get(input), places.get(node.name))));
-  const boxes = nodes.map((node) => box(node, places.get(node.name), results, error));
+  const { routes, lines, width, height } = layout(nodes);
+  const edges = lines.map(edge);
+  const boxes = nodes.map((node) => box(node, routes.get(node.name)[0], results, error));
   return [heading("Pipeline"), svg("svg", { width, height, role: "img", "aria-label": "The pipeline's tables" }, edges, boxes)];
 }

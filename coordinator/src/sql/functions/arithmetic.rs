@@ -1,6 +1,6 @@
 //! `+ - * / % DIV`, with Spark's result types. Overflow and division by zero are errors.
 
-use arrow::array::{Array, ArrayRef, AsArray, Datum, Decimal128Array, Scalar};
+use arrow::array::{Array, ArrayRef, ArrowNativeTypeOp, AsArray, Datum, Decimal128Array, Scalar};
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, i256};
 use arrow::error::ArrowError;
@@ -9,7 +9,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use dredge_common::fail;
-use dredge_worker::functions::convert;
+use dredge_worker::functions::{convert, with_one_nan};
 use std::sync::Arc;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -168,14 +168,17 @@ impl Arithmetic {
         if kind.is_floating() && matches!(self.operation, Divide | Remainder) {
             check_divisors(&arrays()?)?;
         }
-        Ok(match self.operation {
-            _ if kind.is_decimal() => convert(&decimal(self.operation, &arrays()?)?, wanted)?,
+        Ok(with_one_nan(match self.operation {
+            _ if kind.is_decimal() => {
+                let result = self.operation.decimal_type(digits(&kind), digits(&operands[1].data_type()));
+                convert(&decimal(self.operation, &arrays()?, result)?, wanted)?
+            }
             Add => numeric::add(left, right)?,
             Subtract => numeric::sub(left, right)?,
             Multiply => numeric::mul(left, right)?,
             Divide | IntegerDivide => numeric::div(left, right)?,
             Remainder => numeric::rem(left, right)?,
-        })
+        }))
     }
 }
 
@@ -189,10 +192,9 @@ fn check_divisors(operands: &[ArrayRef]) -> Result<(), ArrowError> {
     }
 }
 
-fn decimal(operation: Operation, operands: &[ArrayRef]) -> Result<ArrayRef, ArrowError> {
+pub fn decimal(operation: Operation, operands: &[ArrayRef], (precision, scale): (u8, i8)) -> Result<ArrayRef, ArrowError> {
     let (left, right) = (operands[0].as_primitive::<Decimal128Type>(), operands[1].as_primitive::<Decimal128Type>());
     let (s1, s2) = (i32::from(left.scale()), i32::from(right.scale()));
-    let (precision, scale) = operation.decimal_type(digits(left.data_type()), digits(right.data_type()));
     let aligned = s1.max(s2);
     let (up1, up2) = (10i128.pow((aligned - s1) as u32), 10i128.pow((aligned - s2) as u32));
     let result: Decimal128Array = match operation {
@@ -205,14 +207,17 @@ fn decimal(operation: Operation, operands: &[ArrayRef]) -> Result<ArrayRef, Arro
         }
         Multiply if precision < 38 => arrow::compute::binary(left, right, i128::wrapping_mul)?,
         _ => {
-            let limit = 10i128.pow(precision.into());
+            let (limit, scales) = (10u128.pow(precision.into()), [s1, s2, scale.into()]);
+            let (narrow, wide) = (Exact::new(operation, 10i128, scales), Exact::new(operation, i256::from(10), scales));
             arrow::compute::try_binary(left, right, |a, b| {
                 if b == 0 && matches!(operation, Divide | Remainder | IntegerDivide) {
                     return Err(ArrowError::DivideByZero);
                 }
-                let exact = wide(operation, (i256::from_i128(a), s1), (i256::from_i128(b), s2), scale.into());
-                let fitting = exact.and_then(i256::to_i128).filter(|result| result.unsigned_abs() < limit as u128);
-                fitting.ok_or_else(|| {
+                // The product of two such numbers has room in 128 bits.
+                let is_small = operation != Multiply || (a.unsigned_abs() | b.unsigned_abs()) >> 63 == 0;
+                let exact = narrow.as_ref().filter(|_| is_small).and_then(|narrow| narrow.of(a, b));
+                let exact = exact.or_else(|| wide.as_ref()?.of(i256::from_i128(a), i256::from_i128(b))?.to_i128());
+                exact.filter(|result| result.unsigned_abs() < limit).ok_or_else(|| {
                     ArrowError::ArithmeticOverflow(format!("a result does not fit DECIMAL({precision},{scale})"))
                 })
             })?
@@ -221,25 +226,55 @@ fn decimal(operation: Operation, operands: &[ArrayRef]) -> Result<ArrayRef, Arro
     Ok(Arc::new(result.with_precision_and_scale(precision, scale)?))
 }
 
-/// The result in units of `scale`, rounded half away from zero. `None` if even 256 bits overflow.
-fn wide(operation: Operation, (a, s1): (i256, i32), (b, s2): (i256, i32), scale: i32) -> Option<i256> {
-    let power = |exponent: i32| i256::from_i128(10).checked_pow(exponent.max(0) as u32);
-    let aligned = s1.max(s2);
-    let both = || Some((a.checked_mul(power(aligned - s1)?)?, b.checked_mul(power(aligned - s2)?)?));
-    let (numerator, denominator, own_scale) = match operation {
-        Add => (both().and_then(|(a, b)| a.checked_add(b))?, i256::ONE, aligned),
-        Subtract => (both().and_then(|(a, b)| a.checked_sub(b))?, i256::ONE, aligned),
-        Remainder => (both().and_then(|(a, b)| a.checked_rem(b))?, i256::ONE, aligned),
-        Multiply => (a.checked_mul(b)?, i256::ONE, s1 + s2),
-        Divide => (a, b, s1 - s2),
-        IntegerDivide => return both().and_then(|(a, b)| a.checked_div(b)),
-    };
-    let (numerator, denominator) =
-        (numerator.checked_mul(power(scale - own_scale)?)?, denominator.checked_mul(power(own_scale - scale)?)?);
-    if denominator == i256::ONE {
-        return Some(numerator);
+/// An operation on decimals, in integers of one width.
+struct Exact<T> {
+    operation: Operation,
+    /// What brings each operand to the scale of the other.
+    aligning: [T; 2],
+    /// What the result is multiplied by, and divided by, to get its scale.
+    scaling: [T; 2],
+}
+
+impl<T: ArrowNativeTypeOp> Exact<T> {
+    /// The scales are the operands' and the result's. `None` if a factor overflows.
+    fn new(operation: Operation, ten: T, [s1, s2, scale]: [i32; 3]) -> Option<Self> {
+        let power = |exponent: i32| ten.pow_checked(exponent.max(0) as u32).ok();
+        let own = match operation {
+            Add | Subtract | Remainder => s1.max(s2),
+            Multiply => s1 + s2,
+            Divide | IntegerDivide => s1 - s2,
+        };
+        let (aligning, scaling) = ([power(s2 - s1)?, power(s1 - s2)?], [power(scale - own)?, power(own - scale)?]);
+        Some(Self { operation, aligning, scaling })
     }
-    let (quotient, rest) = (numerator.checked_div(denominator)?, numerator.checked_rem(denominator)?.wrapping_abs());
-    let rounds_away = rest >= denominator.wrapping_abs() - rest;
-    quotient.checked_add(if rounds_away { numerator.signum() * denominator.signum() } else { i256::ZERO })
+
+    /// Rounded half away from zero, except by DIV. `None` if a step overflows.
+    #[inline]
+    fn of(&self, a: T, b: T) -> Option<T> {
+        let times = |number: T, factor: T| if factor == T::ONE { Some(number) } else { number.mul_checked(factor).ok() };
+        let aligned = |join: fn(T, T) -> Result<T, ArrowError>| {
+            join(times(a, self.aligning[0])?, times(b, self.aligning[1])?).ok()
+        };
+        let (numerator, denominator) = match self.operation {
+            Add => (aligned(T::add_checked)?, T::ONE),
+            Subtract => (aligned(T::sub_checked)?, T::ONE),
+            Remainder => (aligned(T::mod_checked)?, T::ONE),
+            Multiply => (times(a, b)?, T::ONE),
+            Divide | IntegerDivide => (a, b),
+        };
+        let (numerator, denominator) = (times(numerator, self.scaling[0])?, times(self.scaling[1], denominator)?);
+        if denominator == T::ONE {
+            return Some(numerator);
+        }
+        let size = |number: T| if number.is_lt(T::ZERO) { number.neg_wrapping() } else { number };
+        let quotient = numerator.div_checked(denominator).ok()?;
+        let rest = size(numerator.sub_wrapping(quotient.mul_wrapping(denominator)));
+        Some(if self.operation == IntegerDivide || rest.is_lt(size(denominator).sub_wrapping(rest)) {
+            quotient
+        } else if numerator.is_lt(T::ZERO) == denominator.is_lt(T::ZERO) {
+            quotient.add_wrapping(T::ONE)
+        } else {
+            quotient.sub_wrapping(T::ONE)
+        })
+    }
 }

@@ -3,10 +3,12 @@
 
 mod arithmetic;
 mod cast;
+mod extremes;
 mod fingerprint;
 mod operators;
 mod small;
 
+pub use arithmetic::Operation;
 pub use cast::{assign, cast};
 pub use operators::{Operators, SETTLE};
 pub use small::check;
@@ -38,7 +40,7 @@ pub fn register(state: &mut SessionState) -> Result<()> {
         state.register_udf(Arc::new(function))?;
     }
     for function in
-        arithmetic::all().into_iter().chain(cast::all()).chain(small::all()).chain([fingerprint::function()])
+        arithmetic::all().into_iter().chain(cast::all()).chain(small::all()).chain(extremes::all()).chain([fingerprint::function()])
     {
         state.register_udf(Arc::new(function))?;
     }

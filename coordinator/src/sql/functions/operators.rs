@@ -12,6 +12,7 @@ use datafusion::sql::sqlparser::ast::BinaryOperator as Op;
 use dredge_common::fail;
 use dredge_common::settings::suggestion;
 use dredge_worker::functions::timestamp;
+use std::collections::BTreeSet;
 
 /// `x SETTLE NULL` is `x` with its types reconciled at once, so that what is planned around it sees its true type.
 pub const SETTLE: &str = "__dredge_settle";
@@ -19,6 +20,8 @@ pub const SETTLE: &str = "__dredge_settle";
 #[derive(Debug)]
 pub struct Operators {
     pub zone: String,
+    /// The names that are written after a dot. In `map.Key` the letter case matters.
+    pub paths: BTreeSet<String>,
 }
 
 fn is_interval(kind: &DataType) -> bool {
@@ -30,6 +33,13 @@ fn has_interval(expr: &Expr, test: fn(&IntervalMonthDayNano) -> bool) -> Result<
 }
 
 impl Operators {
+    fn by_key(&self, map: Expr, kind: &DataType, name: &str) -> Result<(Expr, DataType)> {
+        let mut spellings = self.paths.iter().filter(|spelled| spelled.to_lowercase() == name);
+        let (value, kind) = member(map, kind, spellings.next().map_or(name, String::as_str))?;
+        let message = format!("the key `{name}` is spelled in several ways; write it as ['{name}']");
+        Ok((if spellings.next().is_none() { value } else { super::check(value, lit(false), message, vec![]) }, kind))
+    }
+
     /// Arithmetic on dates, times and intervals, with the time or the interval that is scaled on the left.
     fn on_times(
         &self,
@@ -56,6 +66,15 @@ impl Operators {
                 if is_time(kind) && is_time(other) && (kind, other) != (&DataType::Date32, &DataType::Date32) =>
             {
                 kernel("time_between", vec![left.clone(), right.clone()])?
+            }
+            (Op::Plus | Op::Minus, _) if kind.is_string() && is_interval(other) => {
+                cast(kernel("add_interval", vec![cast(left.clone(), &instant)?, signed()])?, kind)?
+            }
+            (Op::Minus, DataType::Timestamp(..)) if other.is_string() => {
+                kernel("time_between", vec![left.clone(), right.clone()])?
+            }
+            (Op::Plus | Op::Minus, DataType::Duration(_)) if matches!(other, DataType::Interval(_)) => {
+                left.clone() + cast(signed(), kind)?
             }
             (Op::Multiply | Op::Divide, _) if is_interval(kind) && other.is_numeric() => {
                 let factor =
@@ -112,6 +131,10 @@ impl ExprPlanner for Operators {
         if let Some(planned) = on_times {
             return Ok(PlannerResult::Planned(planned));
         }
+        if (left.is_string() && right == DataType::Boolean) || (left == DataType::Boolean && right.is_string()) {
+            let (left, right) = (cast(expr.left, &DataType::Boolean)?, cast(expr.right, &DataType::Boolean)?);
+            return Ok(PlannerResult::Original(RawBinaryExpr { left, right, ..expr }));
+        }
         let operation = match expr.op {
             Op::Plus => Operation::Add,
             Op::Minus => Operation::Subtract,
@@ -154,7 +177,10 @@ impl ExprPlanner for Operators {
     ) -> Result<PlannerResult<Vec<Expr>>> {
         let column = (Expr::Column(Column::from((qualifier, field))), field.data_type().clone());
         // An error here would be swallowed, so it is left for `get_field` to raise.
-        let found = names.iter().try_fold(column.clone(), |(base, kind), name| member(base, &kind, name));
+        let found = names.iter().try_fold(column.clone(), |(base, kind), name| match kind {
+            DataType::Map(..) => self.by_key(base, &kind, name),
+            _ => member(base, &kind, name),
+        });
         Ok(PlannerResult::Planned(found.map_or_else(
             |_| names.iter().fold(column.0, |base, name| get_field(base, name.as_str())),
             |(expr, _)| expr,

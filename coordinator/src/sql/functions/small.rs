@@ -1,16 +1,18 @@
 //! Functions of a few lines each: checked sums, row checks and the like.
 
+use super::arithmetic::{Operation, decimal};
 use super::{AS_TEXT, NEGATE, like_arguments};
 use arrow::array::{ArrayRef, AsArray};
+use arrow::compute::kernels::numeric;
 use arrow::datatypes::DataType;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use datafusion::common::Result as PlanResult;
+use datafusion::common::{Result as PlanResult, ScalarValue};
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
 };
 use dredge_common::{Error, Kind, Result, fail};
-use dredge_worker::functions::convert;
+use dredge_worker::functions::{convert, with_one_nan};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Purpose {
@@ -20,7 +22,7 @@ enum Purpose {
     SumResult,
     /// Anything but a decimal is averaged as a double.
     AverageInput,
-    /// Gives a quotient the type of an average, which follows from that of the sum.
+    /// Divides a sum by a count. The third argument only has the type of the values.
     Average,
     /// Casts to a string, unless the value is binary.
     AsText,
@@ -68,6 +70,17 @@ fn broken_check(arguments: &[ArrayRef]) -> Result<Error> {
     ))
 }
 
+fn average(arguments: &[ArrayRef], wanted: &DataType) -> Result<ArrayRef> {
+    let [sums, counts, _] = arguments else { fail!(Request, "an average takes a sum, a count and a type") };
+    Ok(match wanted {
+        DataType::Decimal128(precision, scale) => {
+            let operands = [sums.clone(), convert(counts, &DataType::Decimal128(20, 0))?];
+            decimal(Operation::Divide, &operands, (*precision, *scale))?
+        }
+        _ => with_one_nan(numeric::div(sums, &convert(counts, wanted)?)?),
+    })
+}
+
 impl ScalarUDFImpl for Small {
     fn name(&self) -> &str {
         match self.purpose {
@@ -91,11 +104,10 @@ impl ScalarUDFImpl for Small {
                 fail!(Request, "a condition must be true or false")
             }
             (Purpose::AverageInput, kind) if !kind.is_decimal() => DataType::Float64,
-            (Purpose::Average, _) if let Some(DataType::Decimal128(precision, scale)) = types.get(1) => {
-                DataType::Decimal128(if *precision == 38 { 38 } else { precision - 6 }, (scale + 4).min(38))
+            (Purpose::Average, _) if let Some(DataType::Decimal128(precision, scale)) = types.get(2) => {
+                DataType::Decimal128((precision + 4).min(38), (scale + 4).min(38))
             }
             (Purpose::AsText, kind) if !kind.is_binary() => DataType::Utf8View,
-
             (Purpose::SumInput, DataType::Int64) => DataType::Decimal256(WIDE_INTEGER - 10, 0),
             (Purpose::SumInput, DataType::Decimal128(29.., scale)) => DataType::Decimal256(WIDE_INTEGER, *scale),
             (Purpose::SumInput | Purpose::Negate, kind) if kind.is_string() || kind.is_null() => DataType::Float64,
@@ -108,9 +120,13 @@ impl ScalarUDFImpl for Small {
     fn simplify(&self, mut arguments: Vec<Expr>, context: &SimplifyContext) -> PlanResult<ExprSimplifyResult> {
         let have = context.get_data_type(&arguments[0])?;
         Ok(match self.purpose {
-            Purpose::SumInput | Purpose::SumResult | Purpose::AverageInput | Purpose::AsText
-                if self.return_type(std::slice::from_ref(&have))? == have =>
-            {
+            // The aggregate that gave the type need not be computed.
+            Purpose::Average if arguments.get(2).is_some_and(|kind| kind.as_literal().is_none()) => {
+                arguments[2] = lit(ScalarValue::try_from(context.get_data_type(&arguments[2])?)?);
+                ExprSimplifyResult::Simplified(function(self.purpose).call(arguments))
+            }
+            Purpose::Average | Purpose::Negate | Purpose::Check => ExprSimplifyResult::Original(arguments),
+            _ if self.return_type(std::slice::from_ref(&have))? == have => {
                 ExprSimplifyResult::Simplified(arguments.swap_remove(0))
             }
             _ => ExprSimplifyResult::Original(arguments),
@@ -127,11 +143,11 @@ impl ScalarUDFImpl for Small {
                 return Ok(call.args[0].clone());
             }
             Purpose::Check => return Err(broken_check(&arguments()?[1..])?.into()),
-            Purpose::Negate => arrow::compute::kernels::numeric::neg(&convert(&arguments()?[0], call.return_type())?)?,
-
+            Purpose::Negate => with_one_nan(numeric::neg(&convert(&arguments()?[0], call.return_type())?)?),
+            Purpose::Average => average(&arguments()?, call.return_type())?,
             Purpose::SumResult => convert(&arguments()?[0], call.return_type())
                 .map_err(|error| error.within("arithmetic overflow in sum"))?,
-            Purpose::SumInput | Purpose::AverageInput | Purpose::Average | Purpose::AsText => {
+            Purpose::SumInput | Purpose::AverageInput | Purpose::AsText => {
                 convert(&arguments()?[0], call.return_type())?
             }
         };

@@ -1,8 +1,9 @@
 //! CREATE TABLE, REPLACE TABLE and CREATE TEMPORARY VIEW.
 
 use super::Reader;
-use crate::sql::{Create, IfExists, Statement, TableName};
+use crate::sql::{Create, IfExists, Statement, TableName, rewrite};
 use crate::write::{GENERATED, identity};
+use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 use dredge_common::Result;
 use dredge_common::schema::Field;
@@ -16,8 +17,18 @@ impl Reader<'_> {
         };
         if self.takes("TEMPORARY VIEW") || self.takes("TEMP VIEW") {
             let name = self.name()?.to_lowercase();
+            let column = |reader: &mut Self| {
+                let name = reader.read(Parser::parse_identifier)?;
+                reader.comment().map(|_| name)
+            };
+            let columns = self.sees_token(&Token::LParen).then(|| self.list(column)).transpose()?;
+            self.comment()?;
             self.expect("AS")?;
-            return Ok(Statement::CreateView { name, query: self.query()?, replace: if_exists != IfExists::Fail });
+            let query = match columns {
+                Some(columns) => rewrite::renamed(*self.query()?, &name, columns)?.into(),
+                None => self.query()?,
+            };
+            return Ok(Statement::CreateView { name, query, replace: if_exists != IfExists::Fail });
         }
         self.takes("EXTERNAL");
         if !self.takes("TABLE") {
@@ -56,6 +67,10 @@ impl Reader<'_> {
         Ok(Statement::Create(create))
     }
 
+    fn comment(&mut self) -> Result<Option<String>> {
+        self.takes("COMMENT").then(|| self.string()).transpose()
+    }
+
     /// False if none comes next.
     fn table_option(&mut self, create: &mut Create) -> Result<bool> {
         if self.takes("USING") {
@@ -71,8 +86,8 @@ impl Reader<'_> {
             })?;
         } else if self.takes("CLUSTER BY") {
             create.cluster_by = self.list(Self::path)?;
-        } else if self.takes("COMMENT") {
-            create.comment = Some(self.string()?);
+        } else if let Some(comment) = self.comment()? {
+            create.comment = Some(comment);
         } else if self.takes("TBLPROPERTIES") {
             create.properties.extend(self.list(Self::property)?);
         } else if self.takes("LOCATION") {

@@ -9,7 +9,8 @@ mod lifecycle;
 pub use alter::columns_read;
 
 use super::{Optimize, Predicate, Query, Source, Statement, TableName};
-use datafusion::sql::sqlparser::ast::Ident;
+use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
+use datafusion::sql::sqlparser::ast::{Ident, With};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use dredge_common::{Error, Result};
@@ -151,7 +152,23 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Takes a WITH, if a statement that writes comes after it.
+    fn shared_tables(&mut self) {
+        let mut ahead = Self { source: self.source, parser: self.source.parser() };
+        if ahead.takes("WITH")
+            && let Ok(cte_tables) = ahead.parser.parse_comma_separated(Parser::parse_cte)
+            && ["INSERT", "MERGE", "UPDATE", "DELETE"].iter().any(|word| ahead.sees(word))
+        {
+            let with = With { with_token: AttachedToken::empty(), recursive: false, cte_tables };
+            self.source.shared_tables.get_or_init(|| with);
+            *self = ahead;
+        }
+    }
+
     fn statement(&mut self) -> Result<Statement> {
+        if self.sees("WITH") {
+            self.shared_tables();
+        }
         if self.sees_query() {
             self.query().map(Statement::Query)
         } else if self.takes("EXPLAIN") {

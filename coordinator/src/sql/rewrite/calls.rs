@@ -2,6 +2,7 @@
 
 use super::definitions::{AGGREGATES, DEFINITIONS, ESTIMATES, FIELDS, MISLEADING, lists};
 use super::expressions::{call, cast_to, plain_cast, text};
+use super::select::{holds, is_random};
 use crate::sql::{Expr, Source, columns};
 use datafusion::sql::sqlparser::ast::{
     Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, Ident, NullTreatment,
@@ -73,7 +74,7 @@ pub fn field(name: &str) -> Option<&'static str> {
     FIELDS.iter().find(|(names, _)| lists(names, &name.to_lowercase())).map(|(_, sql)| *sql)
 }
 
-fn definition(name: &str, given: &[Expr], source: &Source) -> Option<String> {
+fn definition(name: &str, given: &[Expr], is_window: bool, source: &Source) -> Option<String> {
     let count = given.len();
     let each = |numbers: &mut dyn Iterator<Item = usize>, part: &dyn Fn(usize) -> String, separator: &str| {
         numbers.map(part).collect::<Vec<_>>().join(separator)
@@ -103,6 +104,15 @@ fn definition(name: &str, given: &[Expr], source: &Source) -> Option<String> {
         ("map", _) if count.is_multiple_of(2) => {
             format!("map_from_arrays(array({}), array({}))", listed(1, 2), listed(2, 2))
         }
+        // A window takes no ORDER BY among its arguments.
+        ("max_by" | "min_by", [_, _]) if is_window => {
+            format!("({}(CASE WHEN _2 IS NOT NULL THEN struct(_2 AS k, _1 AS v) END))['v']", &name[..3])
+        }
+        ("grouping_id", [_, ..]) => format!("bigint(native_grouping({}))", listed(1, 1)),
+        ("elt", [_, _, ..]) => {
+            let texts = each(&mut (2..=count), &|n| format!("dredge_as_text(_{n})"), ", ");
+            format!("element_at(array({texts}), greatest(bigint(_1), bigint(_1) * 0))")
+        }
         ("printf", _) => format!("format_string({})", listed(1, 1)),
         ("arrays_zip", [_, ..]) => {
             let label = |n: usize| match &given[n - 1] {
@@ -125,7 +135,9 @@ fn definition(name: &str, given: &[Expr], source: &Source) -> Option<String> {
         {
             format!("native_{name}(_1, _2)")
         }
-        ("round", [_, digits]) if digits.to_string().parse::<i32>().is_err() => "native_round(_1, _2)".into(),
+        ("round", [_, digits]) if holds(digits, |part| matches!(part, Expr::Identifier(_) | Expr::CompoundIdentifier(_))) => {
+            "native_round(_1, _2)".into()
+        }
         ("to_binary", [_]) => "unhex(_1)".into(),
         ("to_binary", [_, format]) => match literal(format)?.to_lowercase().as_str() {
             "hex" => "unhex(_1)".into(),
@@ -177,6 +189,15 @@ pub fn filled(sql: &str, given: &[Expr]) -> Result<Expr> {
 
 fn filled_like(sql: &str, given: &[Expr], outer: Option<&Function>) -> Result<Expr> {
     let source = Source::single(sql)?;
+    let is_repeated = |at: usize| source.words().filter(|word| *word == format!("_{}", at + 1)).count() > 1;
+    if let Some(at) = (0..given.len()).find(|at| holds(&given[*at], is_random) && is_repeated(*at))
+        && !source.words().any(|word| lists(AGGREGATES, word.trim_start_matches(NATIVE)))
+    {
+        // As the parameter of a lambda, a random value is drawn once.
+        let (name, mut rest) = (format!("__dredge_drawn_{at}_{}", sql.len()), given.to_vec());
+        let drawn = std::mem::replace(&mut rest[at], Expr::Identifier(Ident::new(&name)));
+        return filled(&format!("transform(array(_1), {name} -> _2)[0]"), &[drawn, filled_like(sql, &rest, outer)?]);
+    }
     let mut expr = source.parser().parse_expr().map_err(Error::internal)?;
     let _ = visit_expressions_mut(&mut expr, |part| {
         match part {
@@ -215,7 +236,7 @@ pub fn expand(function: &mut Function, source: &Source, zone: &str) -> Result<Op
     } else if let Some((_, exact)) = ESTIMATES.iter().find(|(names, _)| lists(names, &name)) {
         fail!(Request, "{name} is not supported, since its estimate would not be Spark's; use {exact}");
     }
-    let Some(sql) = definition(&name, &given, source) else {
+    let Some(sql) = definition(&name, &given, function.over.is_some(), source) else {
         if lists(MISLEADING, &name) && !Kernel::named(&name).is_some_and(|kernel| kernel.accepts(given.len())) {
             fail!(Request, "this use of {name} is not supported, since its result would not be Spark's");
         }

@@ -6,7 +6,9 @@
 pub const DEFINITIONS: &[(&str, usize, &str)] = &[
     // Aggregates and windows
     ("sum", 1, "dredge_sum_result(native_sum(dredge_sum_input(_1)))"),
-    ("avg mean", 1, "dredge_average(sum(dredge_average_input(_1)) / native_count(_1), sum(dredge_average_input(_1)))"),
+    ("avg mean", 1, "dredge_average(sum(dredge_average_input(_1)), native_count(_1), native_min(_1))"),
+    ("min max", 1, "dredge_extreme_result(native_$name(dredge_extreme_input(_1)), native_$name(_1))"),
+    ("regr_count", 2, "count(_1, _2)"),
     ("array_agg", 1, "native_collect_list(_1)"),
     ("count_if", 1, "native_count(CASE WHEN _1 THEN 1 END)"),
     ("every", 1, "native_bool_and(_1)"),
@@ -53,15 +55,14 @@ pub const DEFINITIONS: &[(&str, usize, &str)] = &[
     ("floor", 2, "floor_to(_1, _2)"),
     ("power", 2, "pow(_1, _2)"),
     ("log", 1, "ln(_1)"),
-    ("log", 2, "ln(_2) / ln(_1)"),
+    ("log", 2, "if(_1 = 1, ln(_2) * double('Infinity'), ln(_2) / ln(_1))"),
     ("e", 0, "2.718281828459045D"),
-    (
-        "exp expm1 cbrt rint sin cos tan cot asin acos atan sinh cosh tanh asinh acosh atanh degrees radians",
-        1,
-        "native_$name(double(_1))",
-    ),
+    ("exp expm1 cbrt rint atan sinh cosh tanh asinh degrees radians", 1, "native_$name(double(_1))"),
+    // Our multiplication takes the sign off a NaN.
+    ("sin cos tan cot asin acos acosh atanh", 1, "native_$name(double(_1)) * 1D"),
     ("atan2 hypot", 2, "native_$name(double(_1), double(_2))"),
     ("rand", 0, "random()"),
+    ("randn", 0, "sqrt(-2 * ln(1 - random())) * cos(2 * pi() * random())"),
     // Strings
     ("length len char_length character_length", 1, "native_length(dredge_as_text(_1))"),
     ("octet_length", 1, "native_length(binary(dredge_as_text(_1)))"),
@@ -74,7 +75,6 @@ pub const DEFINITIONS: &[(&str, usize, &str)] = &[
     ("ltrim rtrim", 2, "native_$name(string(_2), string(_1))"),
     ("left right", 2, "native_$name(string(_1), greatest(bigint(_2), bigint(_2) * 0))"),
     ("lpad rpad", 2, "$name(_1, _2, ' ')"),
-    ("lpad rpad", 3, "native_$name(string(_1), bigint(_2), string(_3))"),
     ("repeat", 2, "native_repeat(string(_1), bigint(_2))"),
     ("translate", 3, "native_translate(string(_1), string(_2), string(_3))"),
     ("overlay", 3, "overlay(_1, _2, _3, -1)"),
@@ -126,7 +126,7 @@ pub const DEFINITIONS: &[(&str, usize, &str)] = &[
     ("unix_seconds", 1, "bigint(timestamp(_1))"),
     ("unix_millis", 1, "(unix_micros(_1) - pmod(unix_micros(_1), 1000)) DIV 1000"),
     ("unix_timestamp", 0, "bigint(now())"),
-    ("unix_timestamp to_unix_timestamp", 1, "unix_micros(_1) DIV 1000000"),
+    ("unix_timestamp to_unix_timestamp", 1, "time_micros(_1) DIV 1000000"),
     ("unix_timestamp to_unix_timestamp", 2, "unix_micros(to_timestamp(_1, _2)) DIV 1000000"),
     ("from_unixtime", 1, "string(timestamp(bigint(_1)))"),
     ("from_unixtime", 2, "date_format(timestamp(bigint(_1)), _2)"),
@@ -171,6 +171,7 @@ pub const DEFINITIONS: &[(&str, usize, &str)] = &[
 pub const FIELDS: &[(&str, &str)] = &[
     ("year y years yr yrs", "year(_1)"),
     ("yearofweek", "yearofweek(_1)"),
+    ("epoch", "double(timestamp(_1))"),
     ("quarter qtr", "quarter(_1)"),
     ("month mon mons months", "month(_1)"),
     ("week w weeks", "weekofyear(_1)"),
@@ -193,8 +194,11 @@ pub const ESTIMATES: &[(&str, &str)] =
     &[("approx_count_distinct", "count(DISTINCT …)"), ("percentile_approx approx_percentile", "percentile")];
 
 /// The aggregate and window functions that definitions use.
-pub const AGGREGATES: &str = "sum count collect_list bool_and bool_or first_value last_value row_number rank dense_rank \
+pub const AGGREGATES: &str = "sum count min max collect_list bool_and bool_or first_value last_value row_number rank dense_rank \
     ntile median stddev stddev_samp stddev_pop var_samp var_pop percentile_cont string_agg";
+
+/// The aggregates that only the definitions know.
+pub const DEFINED_AGGREGATES: &str = "count_if every any some first last any_value max_by min_by std variance percentile listagg";
 
 pub fn lists(names: &str, name: &str) -> bool {
     names.split(' ').any(|known| known == name)

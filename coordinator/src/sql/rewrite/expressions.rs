@@ -58,8 +58,9 @@ fn spark_cast(expr: Expr, kind: &str) -> Expr {
     call(functions::CAST, vec![expr, plain_cast(Expr::value(Value::Null), kind)])
 }
 
-fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
-    Expr::BinaryOp { left: left.into(), op, right: right.into() }
+fn settled(expr: &mut Expr) -> Expr {
+    let (null, op) = (Expr::value(Value::Null), BinaryOperator::Custom(functions::SETTLE.into()));
+    Expr::BinaryOp { left: std::mem::replace(expr, null.clone()).into(), op, right: null.into() }
 }
 
 /// Takes the INT type off a literal again, where the grammar wants a bare number.
@@ -78,6 +79,12 @@ pub fn fold_sign(expr: &mut Expr) {
         && let Value::Number(digits, is_long) = &value.value
     {
         *expr = Expr::value(Value::Number(format!("-{digits}"), *is_long));
+    } else if let Expr::UnaryOp { op: UnaryOperator::Minus, expr: inner } = expr
+        && let Expr::Cast { expr: value, data_type: DataType::TinyInt(_) | DataType::SmallInt(_), .. } = &mut **inner
+        && let Some(digits) = calls::literal(value).and_then(|digits| digits.parse::<u16>().ok())
+    {
+        **value = text(format!("-{digits}"));
+        *expr = Expr::Nested(inner.clone());
     }
 }
 
@@ -127,12 +134,18 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
             vec![*expr.clone(), plain_cast(Expr::value(Value::Null), &type_text(data_type, source))],
         )),
         Expr::TypedString(typed) => Some(spark_cast(Expr::Value(typed.value.clone()), &typed.data_type.to_string())),
-        Expr::Case { .. } => Some(binary(
-            std::mem::replace(expr, Expr::value(Value::Null)),
-            BinaryOperator::Custom(functions::SETTLE.into()),
-            Expr::value(Value::Null),
-        )),
-        Expr::Substring { expr, .. } | Expr::Like { expr, .. } | Expr::ILike { expr, .. } => {
+        Expr::Case { .. } => Some(settled(expr)),
+        Expr::Function(function) if ["greatest", "least"].contains(&calls::name(function).as_str()) => {
+            Some(settled(expr))
+        }
+        Expr::Substring { expr, substring_from, substring_for, .. } => {
+            **expr = call(functions::AS_TEXT, vec![*expr.clone()]);
+            for number in substring_from.iter_mut().chain(substring_for) {
+                **number = spark_cast(*number.clone(), "BIGINT");
+            }
+            None
+        }
+        Expr::Like { expr, .. } | Expr::ILike { expr, .. } => {
             **expr = call(functions::AS_TEXT, vec![*expr.clone()]);
             None
         }
@@ -147,15 +160,6 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
             *op = UnaryOperator::Not;
             None
         }
-        Expr::Between { expr, negated, low, high } => {
-            let within = binary(
-                binary(*expr.clone(), BinaryOperator::GtEq, *low.clone()),
-                BinaryOperator::And,
-                binary(*expr.clone(), BinaryOperator::LtEq, *high.clone()),
-            );
-            let within = Expr::Nested(within.into());
-            Some(if *negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: within.into() } } else { within })
-        }
         Expr::Function(function) => finish_call(function, clock),
         _ => None,
     };
@@ -166,7 +170,7 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
 
 /// Joins the names before the first index into one, and makes strings of those after it, as DataFusion
 /// wants them. No field is then mistaken for a column.
-pub fn quote_fields(expr: &mut Expr) {
+pub fn quote_fields(expr: &mut Expr, source: &Source) {
     let Expr::CompoundFieldAccess { root, access_chain } = expr else { return };
     while let Some(AccessExpr::Dot(Expr::Identifier(name))) = access_chain.first() {
         match &mut **root {
@@ -178,14 +182,14 @@ pub fn quote_fields(expr: &mut Expr) {
     }
     for access in access_chain {
         if let AccessExpr::Dot(Expr::Identifier(name)) = access {
-            *access = AccessExpr::Dot(text(&name.value));
+            *access = AccessExpr::Dot(text(source.spelled(name)));
         }
     }
 }
 
-pub fn quote_all_fields(node: &mut impl VisitMut) {
+pub fn quote_all_fields(node: &mut impl VisitMut, source: &Source) {
     let _ = visit_expressions_mut(node, |part| {
-        quote_fields(part);
+        quote_fields(part, source);
         ControlFlow::<()>::Continue(())
     });
 }

@@ -6,7 +6,7 @@ use super::select::{field_of, query_of, relation_of};
 use super::{alias, exact};
 use crate::sql::{Expr, Source};
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, JsonPathElem, LambdaFunction, SelectItem, SetExpr, TableAliasColumnDef, TrimWhereField,
+    BinaryOperator, DataType, JsonPathElem, LambdaFunction, SelectItem, SetExpr, TableAliasColumnDef, TrimWhereField,
     UnaryOperator, Value, visit_expressions_mut,
 };
 use dredge_common::{Result, fail};
@@ -30,15 +30,15 @@ fn as_struct(expr: &mut Expr) {
 }
 
 /// DataFusion would look for `x.field` among the columns.
-fn free_parameters(lambda: &mut LambdaFunction) {
+fn free_parameters(lambda: &mut LambdaFunction, source: &Source) {
     let names: Vec<String> = lambda.params.iter().map(|parameter| parameter.name.value.clone()).collect();
-    quote_all_fields(&mut lambda.body);
+    quote_all_fields(&mut lambda.body, source);
     let _ = visit_expressions_mut(&mut lambda.body, |part| {
         if let Expr::CompoundIdentifier(parts) = part
             && names.contains(&parts[0].value)
         {
             *part =
-                parts[1..].iter().fold(Expr::Identifier(parts[0].clone()), |base, name| field_of(base, &name.value));
+                parts[1..].iter().fold(Expr::Identifier(parts[0].clone()), |base, name| field_of(base, &source.spelled(name)));
         }
         ControlFlow::<()>::Continue(())
     });
@@ -77,6 +77,21 @@ fn with_backslashes(pattern: &str, escape: char) -> String {
     written
 }
 
+/// `DATE 'today'` and the like.
+fn named_time(name: &Expr, kind: &DataType) -> Option<Result<Expr>> {
+    let name = calls::literal(name).filter(|_| matches!(kind, DataType::Date | DataType::Timestamp(..)))?;
+    let time = match name.trim().to_lowercase().as_str() {
+        "epoch" if *kind == DataType::Date => "'1970-01-01'",
+        "epoch" => "0",
+        "now" => "now()",
+        "today" => "current_date()",
+        "tomorrow" => "current_date() + 1",
+        "yesterday" => "current_date() - 1",
+        _ => return None,
+    };
+    Some(filled(&format!("CAST({time} AS {kind})"), &[]))
+}
+
 /// What the expression stands for, if it is such a form.
 pub fn simpler(expr: &mut Expr, source: &Source) -> Result<Option<Expr>> {
     if let Some(patterns) = each_pattern(expr) {
@@ -108,6 +123,14 @@ pub fn simpler(expr: &mut Expr, source: &Source) -> Result<Option<Expr>> {
             let sql = if *negated { "NOT spark_rlike(_1, _2)" } else { "spark_rlike(_1, _2)" };
             return filled(sql, &[*expr.clone(), *pattern.clone()]).map(Some);
         }
+        Expr::Cast { expr: name, data_type, .. } if let Some(time) = named_time(name, data_type) => return time.map(Some),
+        Expr::TypedString(typed) if let Some(time) = named_time(&Expr::Value(typed.value.clone()), &typed.data_type) => {
+            return time.map(Some);
+        }
+        Expr::Between { expr, negated, low, high } => {
+            let sql = if *negated { "NOT (_1 >= _2 AND _1 <= _3)" } else { "_1 >= _2 AND _1 <= _3" };
+            return filled(sql, &[*expr.clone(), *low.clone(), *high.clone()]).map(Some);
+        }
         Expr::Extract { field, expr, .. } => {
             return calls::field(&field.to_string()).map(|sql| filled(sql, &[*expr.clone()])).transpose();
         }
@@ -124,16 +147,16 @@ pub fn simpler(expr: &mut Expr, source: &Source) -> Result<Option<Expr>> {
         }
         Expr::Collate { .. } => fail!(Request, "COLLATE is not supported"),
         other => {
-            adjust(other);
+            adjust(other, source);
             return Ok(None);
         }
     };
     Ok(Some(Expr::Nested(call(name, arguments).into())))
 }
 
-fn adjust(expr: &mut Expr) {
+fn adjust(expr: &mut Expr, source: &Source) {
     match expr {
-        Expr::Lambda(lambda) => free_parameters(lambda),
+        Expr::Lambda(lambda) => free_parameters(lambda, source),
         Expr::BinaryOp { left, right, .. } => [left, right].into_iter().for_each(|side| as_struct(side)),
         Expr::InList { expr, list, .. } => list.iter_mut().chain([&mut **expr]).for_each(as_struct),
         Expr::Like { pattern, escape_char, .. } | Expr::ILike { pattern, escape_char, .. } => {

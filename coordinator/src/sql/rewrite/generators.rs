@@ -125,6 +125,10 @@ impl Rewriter<'_> {
         if found.next().is_some() {
             fail!(Request, "a select list may have only one generator; use LATERAL VIEW for the others");
         }
+        let is_window = |part: &Expr| matches!(part, Expr::Function(call) if call.over.is_some());
+        if select.projection.iter_mut().filter_map(expr_of).chain(&mut select.qualify).any(|expr| holds(expr, is_window)) {
+            fail!(Request, "a generator does not go with a window in one select; use LATERAL VIEW");
+        }
         let names = match &select.projection[at] {
             SelectItem::ExprWithAlias { alias, .. } => vec![alias.clone()],
             SelectItem::ExprWithAliases { aliases, .. } => aliases.clone(),

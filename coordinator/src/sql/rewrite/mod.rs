@@ -13,13 +13,14 @@ mod using;
 pub use calls::function_names;
 pub use expressions::{SPELLED_TYPE, cast_to};
 pub use forms::rows_in_condition;
+pub use select::renamed;
 
 use super::relations::{AsOf, Reference};
 use super::{Expr, Planner, Query, Source, TableFactor};
 use datafusion::common::DFSchema;
 use datafusion::sql::sqlparser::ast::{
     GroupByExpr, GroupByWithModifier, Ident, NamedWindowDefinition, NamedWindowExpr, ObjectName, OrderBy, OrderByKind,
-    Select, SelectItem, SetExpr, TableAlias, TableVersion, TableWithJoins, VisitMut, VisitorMut, With,
+    Select, SelectItem, SetExpr, TableAlias, TableVersion, TableWithJoins, Value, VisitMut, VisitorMut, With, visit_expressions, visit_relations,
 };
 use dredge_common::{Error, Result, fail};
 use expressions::untyped;
@@ -71,6 +72,13 @@ impl Rewriter<'_> {
     }
 
     fn query(&mut self, query: &mut Query) -> Result<()> {
+        if query.with.as_ref().is_some_and(|with| with.recursive) {
+            fail!(Request, "WITH RECURSIVE is not supported");
+        } else if let Some(shared) = self.source.shared_tables.get().filter(|_| self.scopes.is_empty()) {
+            let own = query.with.take().into_iter().flat_map(|with| with.cte_tables);
+            query.with.insert(shared.clone()).cte_tables.extend(own);
+        }
+        check_random_tables(query)?;
         let tables = query.with.as_mut().map(|with| std::mem::take(&mut with.cte_tables));
         self.scopes.push(query.with.take());
         for mut table in tables.into_iter().flatten() {
@@ -95,18 +103,27 @@ impl Rewriter<'_> {
 
     fn select(&mut self, select: &mut Select) -> Result<()> {
         generators::gather_views(select);
+        using::adjust_joins(select);
         select.from.iter_mut().try_for_each(|table| self.name_shared_columns(table))?;
         using::rewrite(select)?;
         select.selection.iter_mut().try_for_each(rows_in_condition)?;
         generators::apply_views(select)?;
         let mut from = std::mem::take(&mut select.from);
+        if let [TableWithJoins { relation: TableFactor::Derived { alias: own @ None, .. }, .. }] = &mut from[..]
+            && (select.having.is_some() || select.qualify.is_some())
+        {
+            // By it, a column can be told from an alias.
+            *own = Some(alias("__dredge_rows"));
+        }
         self.visit(&mut from)?;
         let relations = from.iter().flat_map(relation_names).collect();
         self.spread_structs(select, &relations, &from)?;
         self.spread_generator(select, &from)?;
         name_columns(select, &relations);
-        expressions::quote_all_fields(&mut select.projection);
-        expressions::quote_all_fields(&mut select.qualify);
+        select::fill_grouping_ids(select);
+        expressions::quote_all_fields(&mut select.projection, self.source);
+        expressions::quote_all_fields(&mut select.qualify, self.source);
+        expressions::quote_all_fields(&mut select.having, self.source);
         self.spread_arguments(select, &from)?;
         self.resolve_aliases(select, &from)?;
         self.qualify_columns(select, &from)?;
@@ -161,6 +178,32 @@ impl Rewriter<'_> {
             other => fail!(Request, "{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
         }
     }
+}
+
+/// Spark computes a random common table once, and DataFusion for each use of it.
+fn check_random_tables(query: &Query) -> Result<()> {
+    let mut random = Vec::new();
+    for table in query.with.iter().flat_map(|with| &with.cte_tables) {
+        let found = |is_it: bool| if is_it { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        if visit_expressions(&table.query, |part| found(select::is_random(part))).is_break()
+            || random.iter().any(|name: &String| uses(&table.query, name) > 0)
+        {
+            random.push(table.alias.name.value.clone());
+        }
+    }
+    match random.iter().find(|name| uses(query, name) > 1) {
+        Some(name) => fail!(Request, "`{name}` is random, so it may be used only once; write it to a table first"),
+        None => Ok(()),
+    }
+}
+
+fn uses(query: &Query, table: &str) -> usize {
+    let mut count = 0;
+    let _ = visit_relations(query, |name| {
+        count += usize::from(matches!(&name.0[..], [only] if only.as_ident().is_some_and(|own| own.value == table)));
+        ControlFlow::<()>::Continue(())
+    });
+    count
 }
 
 fn relation_names(table: &TableWithJoins) -> Vec<String> {
@@ -240,6 +283,11 @@ impl VisitorMut for Rewriter<'_> {
                     }
                 });
             }
+            // Without rows there are no groups, not even a total.
+            if keys.iter().any(|key| matches!(key, Expr::Rollup(_) | Expr::Cube(_) | Expr::GroupingSets(_))) {
+                let given = select.having.take().unwrap_or(Expr::value(Value::Boolean(true)));
+                flow(calls::filled("count(1) > 0 AND (_1)", &[given]).map(|test| select.having = Some(test)))?;
+            }
         }
         ControlFlow::Continue(())
     }
@@ -253,12 +301,13 @@ impl VisitorMut for Rewriter<'_> {
         if let Some(OrderByKind::Expressions(keys)) = query.order_by.as_mut().map(|order| &mut order.kind) {
             keys.iter_mut().for_each(|key| untyped(&mut key.expr));
         }
-        flow(select::wrap_values(&mut query.body))
+        flow(select::wrap_values(&mut query.body))?;
+        flow(if self.scopes.is_empty() { Ok(()) } else { select::wrap_set_operation(&mut query.body) })
     }
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         expressions::fold_sign(expr);
-        expressions::quote_fields(expr);
+        expressions::quote_fields(expr, self.source);
         let simpler = match expr {
             Expr::Function(function) => calls::expand(function, self.source, self.planner.session.settings.time_zone()),
             _ => forms::simpler(expr, self.source),

@@ -2,14 +2,15 @@
 //! alias that a later item uses. To learn them, a query on that clause is planned.
 
 use super::calls;
+use super::definitions::{DEFINED_AGGREGATES, lists};
 use super::expressions::{call, text};
 use super::{Rewriter, exact};
 use crate::sql::{Expr, Query, Source, TableFactor};
 use arrow::datatypes::{DataType, Fields};
-use datafusion::common::DFSchemaRef;
+use datafusion::common::{DFSchema, DFSchemaRef};
 use datafusion::sql::sqlparser::ast::{
-    AccessExpr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Select, SelectItem,
-    SelectItemQualifiedWildcardKind, SetExpr, TableAlias, TableWithJoins, visit_expressions, visit_expressions_mut,
+    AccessExpr, FunctionArg, FunctionArgExpr, FunctionArguments, GroupByExpr, Ident, Select, SelectItem,
+    SelectItemQualifiedWildcardKind, SetExpr, SetOperator, TableAlias, TableAliasColumnDef, TableWithJoins, visit_expressions, visit_expressions_mut,
 };
 use dredge_common::{Error, Result, fail};
 use std::collections::HashSet;
@@ -32,6 +33,12 @@ pub fn alone(relation: TableFactor) -> TableWithJoins {
 
 pub fn relation_of(query: Query, alias: Option<TableAlias>) -> TableWithJoins {
     alone(TableFactor::Derived { lateral: false, subquery: query.into(), alias, sample: None })
+}
+
+/// The query's rows, as a relation whose columns have these names.
+pub fn renamed(query: Query, name: &str, columns: Vec<Ident>) -> Result<Query> {
+    let columns = columns.into_iter().map(|name| TableAliasColumnDef { name, data_type: None }).collect();
+    query_of(Vec::new(), vec![relation_of(query, Some(TableAlias { columns, ..super::alias(name) }))])
 }
 
 pub fn field_of(base: Expr, name: &str) -> Expr {
@@ -58,6 +65,9 @@ pub fn holds(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
 impl Rewriter<'_> {
     /// The columns of an expression, or of `*`, over a FROM clause that is already rewritten.
     pub(super) fn columns(&mut self, expr: Option<Expr>, from: &[TableWithJoins]) -> Result<DFSchemaRef> {
+        if expr.is_none() && from.is_empty() {
+            return Ok(DFSchema::empty().into());
+        }
         let mut items: Vec<_> = expr.into_iter().map(SelectItem::UnnamedExpr).collect();
         self.visit(&mut items)?;
         let mut query = query_of(items, from.to_vec())?;
@@ -188,13 +198,25 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// In QUALIFY a name is a column before it is an alias, and in DataFusion the other way round.
+    /// A name may be both a column and an alias. It is the alias only in HAVING, and there neither as a key of
+    /// the groups nor within an aggregate.
     pub(super) fn qualify_columns(&mut self, select: &mut Select, from: &[TableWithJoins]) -> Result<()> {
-        let Some(condition) = select.qualify.as_mut().filter(|condition| !has_own_names(condition)) else {
-            return Ok(());
+        let meaning = |part: &Expr| {
+            select.projection.iter().find_map(|item| match (item, part) {
+                (SelectItem::ExprWithAlias { expr, alias }, Expr::Identifier(name)) if alias.value == name.value => {
+                    Some(expr.clone())
+                }
+                _ => None,
+            })
         };
+        let is_alias = |part: &Expr| meaning(part).is_some();
+        let is_unclear = |condition: &&mut Expr| !has_own_names(condition) && holds(condition, is_alias);
+        let (qualify, having) = (select.qualify.as_mut().filter(is_unclear), select.having.as_mut().filter(is_unclear));
+        if qualify.is_none() && having.is_none() {
+            return Ok(());
+        }
         let columns = self.columns(None, from)?.columns();
-        let _ = visit_expressions_mut(condition, |part| {
+        let qualified = |part: &mut Expr| {
             if let Expr::Identifier(name) = part
                 && let [column] = columns.iter().filter(|column| column.name == name.value).collect::<Vec<_>>()[..]
                 && let Some(owner) = &column.relation
@@ -202,8 +224,59 @@ impl Rewriter<'_> {
                 *part = Expr::CompoundIdentifier(vec![exact(owner.table()), name.clone()]);
             }
             ControlFlow::<()>::Continue(())
-        });
+        };
+        let keys = group_keys(&select.group_by);
+        let is_aggregate = |name: String| {
+            lists(DEFINED_AGGREGATES, &name) || self.planner.engine.state.aggregate_functions().contains_key(&name)
+        };
+        let in_having = |part: &mut Expr| match part {
+            Expr::Function(call) if is_aggregate(calls::name(call)) => visit_expressions_mut(call, qualified),
+            _ if keys.contains(part) => visit_expressions_mut(part, qualified),
+            _ => ControlFlow::Continue(()),
+        };
+        let as_alias = |part: &mut Expr| {
+            let mut column = part.clone();
+            let _ = qualified(&mut column);
+            if let Some(meaning) = meaning(part).filter(|_| column != *part) {
+                *part = Expr::Nested(meaning.into());
+            }
+            ControlFlow::<()>::Continue(())
+        };
+        if let Some(condition) = qualify {
+            let _ = visit_expressions_mut(condition, qualified);
+        }
+        if let Some(condition) = having {
+            let _ = (visit_expressions_mut(condition, in_having), visit_expressions_mut(condition, as_alias));
+        }
         Ok(())
+    }
+}
+
+/// Each of them once, whatever sets they are in.
+fn group_keys(group_by: &GroupByExpr) -> Vec<Expr> {
+    let GroupByExpr::Expressions(groups, _) = group_by else { return Vec::new() };
+    let members = |group: &Expr| match group {
+        Expr::Rollup(sets) | Expr::Cube(sets) | Expr::GroupingSets(sets) => sets.concat(),
+        key => vec![key.clone()],
+    };
+    let mut seen = HashSet::new();
+    groups.iter().flat_map(members).filter(|key| seen.insert(key.to_string())).collect()
+}
+
+/// `grouping_id()` takes all the keys.
+pub fn fill_grouping_ids(select: &mut Select) {
+    let keys = group_keys(&select.group_by);
+    let exprs = select.projection.iter_mut().filter_map(expr_of).chain(&mut select.having);
+    for expr in exprs.filter(|expr| !keys.is_empty() && !has_own_names(expr)) {
+        let _ = visit_expressions_mut(expr, |part| {
+            if let Expr::Function(function) = part
+                && calls::name(function) == "grouping_id"
+                && calls::arguments(function).is_empty()
+            {
+                *part = call("grouping_id", keys.clone());
+            }
+            ControlFlow::<()>::Continue(())
+        });
     }
 }
 
@@ -214,8 +287,8 @@ fn has_own_names(expr: &Expr) -> bool {
     })
 }
 
-fn is_random(expr: &Expr) -> bool {
-    matches!(expr, Expr::Function(call) if ["rand", "random", "uuid", "shuffle"].contains(&calls::name(call).as_str()))
+pub fn is_random(expr: &Expr) -> bool {
+    matches!(expr, Expr::Function(call) if ["rand", "randn", "random", "uuid", "shuffle"].contains(&calls::name(call).as_str()))
 }
 
 /// `SELECT * FROM` the rows, which [`crate::sql::factors`] plans with Spark's common types.
@@ -225,10 +298,24 @@ pub fn wrap_values(body: &mut SetExpr) -> Result<()> {
             let rows = Expr::Tuple(values.rows.iter().map(|row| Expr::Tuple(row.to_vec())).collect());
             *body = *query_of(vec![], vec![alone(TableFactor::TableFunction { expr: rows, alias: None })])?.body;
         }
-        SetExpr::SetOperation { left, right, .. } => {
+        SetExpr::SetOperation { left, right, op, .. } => {
+            if *op == SetOperator::Minus {
+                *op = SetOperator::Except;
+            }
             [left, right].into_iter().try_for_each(|side| wrap_values(side))?
         }
         _ => {}
+    }
+    Ok(())
+}
+
+/// The same for a set operation, so that the query around it is planned with its true types.
+pub fn wrap_set_operation(body: &mut SetExpr) -> Result<()> {
+    if let SetExpr::SetOperation { .. } = body {
+        let mut query = query_of(vec![], vec![])?;
+        std::mem::swap(body, &mut *query.body);
+        let relation = TableFactor::TableFunction { expr: Expr::Subquery(query.into()), alias: None };
+        *body = *query_of(vec![], vec![alone(relation)])?.body;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use super::select::{alone, query_of, relation_of};
 use super::{alias, name_of};
 use crate::sql::{Expr, Query, Source, TableFactor, quote};
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, Ident, JoinConstraint, JoinOperator, Select, SelectItem, TableWithJoins, VisitMut, VisitorMut,
+    self, BinaryOperator, Ident, JoinConstraint, JoinOperator, Select, SelectItem, TableWithJoins, VisitMut, VisitorMut,
 };
 use dredge_common::{Error, Result, fail};
 use std::ops::ControlFlow;
@@ -164,6 +164,25 @@ impl super::Rewriter<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// A semi or an anti join is a left one, and a comma binds as tightly as an outer join after it.
+pub fn adjust_joins(select: &mut Select) {
+    use JoinOperator::*;
+    for join in select.from.iter_mut().flat_map(|table| &mut table.joins) {
+        match &join.join_operator {
+            Semi(constraint) => join.join_operator = LeftSemi(constraint.clone()),
+            Anti(constraint) => join.join_operator = LeftAnti(constraint.clone()),
+            _ => {}
+        }
+    }
+    let mut later = select.from.iter().skip(1).flat_map(|table| &table.joins);
+    if later.any(|join| matches!(join.join_operator, Right(_) | RightOuter(_) | FullOuter(_))) {
+        for TableWithJoins { relation, joins } in select.from.split_off(1) {
+            let crossed = ast::Join { relation, global: false, join_operator: CrossJoin(JoinConstraint::None) };
+            select.from[0].joins.extend([crossed].into_iter().chain(joins));
+        }
     }
 }
 

@@ -103,8 +103,10 @@ spec:
           valueFrom: {fieldRef: {fieldPath: status.podIP}}
         - name: DREDGE_MEMORY_LIMIT
           valueFrom: {resourceFieldRef: {resource: limits.memory}}
+        {{- if dig "requests" "cpu" "" ($own.resources | default dict) }}
         - name: DREDGE_THREADS
           valueFrom: {resourceFieldRef: {resource: requests.cpu}}
+        {{- end }}
         - {name: TMPDIR, value: /spill}
         - {name: DREDGE_LOG_FORMAT, value: json}
         - {name: DREDGE_INSECURE, value: {{ $values.insecure | quote }}}

@@ -2,6 +2,7 @@
 //! wrote to one bucket, and equal keys are in the same bucket on both sides.
 
 use super::{LEFT, RIGHT};
+use crate::node::shares::packed;
 use dredge_common::units::show_size;
 
 /// A bucket is skewed if it is this many times the median, and more than a task should have.
@@ -31,22 +32,6 @@ pub struct Layout<T> {
     pub tasks: Vec<[Vec<T>; 2]>,
     pub smaller: usize,
     pub summary: String,
-}
-
-/// Runs of neighbours that together weigh at most `limit`, unless one alone weighs more.
-fn packed<T>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> u64, limit: u64) -> Vec<Vec<T>> {
-    let (mut runs, mut sum): (Vec<Vec<T>>, u64) = (Vec::new(), 0);
-    for item in items {
-        sum += weight(&item);
-        match runs.last_mut() {
-            Some(run) if sum <= limit => run.push(item),
-            _ => {
-                sum = weight(&item);
-                runs.push(vec![item]);
-            }
-        }
-    }
-    runs
 }
 
 /// `sides` have the blocks of each bucket.

@@ -117,7 +117,7 @@ fn with_sides(join: &HashJoinExec, sides: Vec<Plan>) -> Result<HashJoinExec> {
     join.builder().reset_state().recompute_properties().with_new_children(sides)?.build()
 }
 
-fn keys(join: &HashJoinExec, side: usize) -> Vec<Arc<dyn PhysicalExpr>> {
+pub fn keys(join: &HashJoinExec, side: usize) -> Vec<Arc<dyn PhysicalExpr>> {
     join.on().iter().map(|(left, right)| [left, right][side].clone()).collect()
 }
 
