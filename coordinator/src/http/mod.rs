@@ -39,9 +39,10 @@ impl Server {
 
     /// Serves until the process ends, and returns where.
     pub fn start(self, coordinator: &Coordinator) -> Result<SocketAddr> {
-        let listener = coordinator.runtime().block_on(TcpListener::bind(&self.addresses[..])).map_err(|error| {
-            Error::new(Kind::Request, format!("cannot listen on --http {}: {error}", self.given))
-        })?;
+        let listener = coordinator
+            .runtime()
+            .block_on(TcpListener::bind(&self.addresses[..]))
+            .map_err(|error| Error::new(Kind::Request, format!("cannot listen on --http {}: {error}", self.given)))?;
         let address = listener.local_addr()?;
         let routes = routes(self.access).with_state(coordinator.monitor());
         coordinator.runtime().spawn(axum::serve(listener, routes).into_future());

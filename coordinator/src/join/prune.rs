@@ -64,7 +64,9 @@ fn narrowed(plan: LogicalPlan, key: &Expr, values: &[ArrayRef]) -> PlanResult<Tr
             }
             _ => Ok(Transformed::no(plan)),
         },
-        LogicalPlan::Filter(_) | LogicalPlan::Sort(Sort { fetch: None, .. }) => plan.map_children(|input| narrowed(input, key, values)),
+        LogicalPlan::Filter(_) | LogicalPlan::Sort(Sort { fetch: None, .. }) => {
+            plan.map_children(|input| narrowed(input, key, values))
+        }
         LogicalPlan::Join(ref join) => {
             let gives = match join.join_type {
                 JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => [true, false],

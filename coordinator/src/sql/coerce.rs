@@ -73,7 +73,8 @@ fn with_one_zero(value: &mut Expr, schema: &DFSchema) -> Result<()> {
 fn wants_guard(expr: &Expr, schema: &DFSchema) -> Result<bool> {
     let is_join_key = matches!(expr, Expr::BinaryExpr(equal) if equal.op == Operator::Eq && equal.left.any_column_refs() && equal.right.any_column_refs());
     // A plan may come here twice.
-    let is_guarded = matches!(expr, Expr::BinaryExpr(equal) if matches!(*equal.left, Expr::Case(_)) && *equal.right == lit(1i8));
+    let is_guarded =
+        matches!(expr, Expr::BinaryExpr(equal) if matches!(*equal.left, Expr::Case(_)) && *equal.right == lit(1i8));
     let is_risky = |part: &Expr| {
         let Expr::ScalarFunction(call) = part else { return Ok(false) };
         let is_of = |test: fn(&DataType) -> bool| {
@@ -236,8 +237,12 @@ fn counting_repeats(join: &Join) -> Result<LogicalPlan> {
 /// DataFusion drops a sort below an aggregate, unless the sort has a limit.
 fn keeping_order(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     match plan {
-        LogicalPlan::Sort(sort) => Ok(Transformed::yes(LogicalPlan::Sort(Sort { fetch: sort.fetch.or(Some(1 << 40)), ..sort }))),
-        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => plan.map_children(keeping_order),
+        LogicalPlan::Sort(sort) => {
+            Ok(Transformed::yes(LogicalPlan::Sort(Sort { fetch: sort.fetch.or(Some(1 << 40)), ..sort })))
+        }
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => {
+            plan.map_children(keeping_order)
+        }
         _ => Ok(Transformed::no(plan)),
     }
 }

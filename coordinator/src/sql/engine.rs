@@ -134,12 +134,13 @@ impl Engine {
         let _inside = self.runtime.enter();
         // Workers have their functions set up for UTC.
         let is_utc = self.state.config_options().execution.time_zone.as_deref() == Some("UTC");
+        let (plan, state) = join::in_batches_that_fit(self, plan)?;
         match &self.seat {
             Some(seat) if is_utc && is_portable(&plan) => {
                 let plan = self.joins.for_cluster(plan, self.state.config().target_partitions())?;
-                Ok(seat.clone().stream(plan, &self.state))
+                Ok(seat.clone().stream(plan, &state))
             }
-            _ => Ok(execute_stream(plan, self.state.task_ctx())?),
+            _ => Ok(execute_stream(plan, state.task_ctx())?),
         }
     }
 

@@ -76,7 +76,12 @@ impl RelationPlanner for Factors {
         let plan = match relation {
             TableFactor::TableFunction { expr: SqlExpr::Tuple(rows), alias: None } => values(rows, context)?,
             TableFactor::TableFunction { expr: SqlExpr::Subquery(subquery), alias: None } => {
-                coerce::plan(context.plan(TableFactor::Derived { lateral: false, subquery, alias: None, sample: None })?)?
+                coerce::plan(context.plan(TableFactor::Derived {
+                    lateral: false,
+                    subquery,
+                    alias: None,
+                    sample: None,
+                })?)?
             }
             TableFactor::NestedJoin { mut table_with_joins, alias: None } => {
                 let is_view = |join: &mut Join| {

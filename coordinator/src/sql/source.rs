@@ -133,7 +133,9 @@ impl Source {
                 return self.tokens.extend(tokens.map(|token| TokenWithSpan::new(token, Span::new(start, span.end))));
             }
             // A name may start with digits.
-            (Some(Token::Number(number, _)), Token::Word(word)) if word.quote_style.is_none() && !number.contains('.') => {
+            (Some(Token::Number(number, _)), Token::Word(word))
+                if word.quote_style.is_none() && !number.contains('.') =>
+            {
                 let start = self.tokens.pop().map_or(span.start, |number| number.span.start);
                 let name = Token::make_word(&self.script.text[self.offset(start)..self.offset(span.end)], None);
                 return self.push(TokenWithSpan::new(name, Span::new(start, span.end)));

@@ -5,8 +5,8 @@
 //! and minds the nulls of NOT IN only in the simplest of them.
 
 use super::functions;
-use datafusion::common::{Result, ScalarValue};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Result, ScalarValue};
 use datafusion::functions_aggregate::expr_fn::{count, first_value};
 use datafusion::logical_expr::expr::InSubquery;
 use datafusion::logical_expr::expr_fn::{in_subquery, not_exists, scalar_subquery, try_cast};
@@ -50,7 +50,9 @@ fn aggregated(plan: &LogicalPlan) -> Option<&Plan> {
 fn having(plan: &LogicalPlan) -> Option<&Filter> {
     match plan {
         LogicalPlan::Projection(rows) => having(&rows.input),
-        LogicalPlan::Filter(filter) if aggregated(&filter.input).is_some_and(|rows| is_correlated(rows)) => Some(filter),
+        LogicalPlan::Filter(filter) if aggregated(&filter.input).is_some_and(|rows| is_correlated(rows)) => {
+            Some(filter)
+        }
         _ => None,
     }
 }
@@ -196,7 +198,11 @@ impl OptimizerRule for Tests {
 
     fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
         let find = |expr: &Expr| {
-            Ok(if expr.exists(|part| check_value(part).map(|()| is_test(part)))? { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+            Ok(if expr.exists(|part| check_value(part).map(|()| is_test(part)))? {
+                TreeNodeRecursion::Stop
+            } else {
+                TreeNodeRecursion::Continue
+            })
         };
         if plan.apply_expressions(find)? != TreeNodeRecursion::Stop {
             return Ok(Transformed::no(plan));
@@ -204,7 +210,9 @@ impl OptimizerRule for Tests {
         match plan {
             LogicalPlan::Filter(filter) => {
                 let term = |term: Expr| match &term {
-                    Expr::InSubquery(test) if test.expr.any_column_refs() && !is_correlated(&test.subquery.subquery) => {
+                    Expr::InSubquery(test)
+                        if test.expr.any_column_refs() && !is_correlated(&test.subquery.subquery) =>
+                    {
                         Ok(term)
                     }
                     _ => Ok(term.transform_up(minding_nulls)?.data),
@@ -218,7 +226,9 @@ impl OptimizerRule for Tests {
                 let plan = plan.map_expressions(|expr| {
                     let name = names.save(&expr);
                     let expr = expr.transform_up(minding_nulls)?.data;
-                    Ok(expr.transform_up(|part| marked(part, &mut input, config))?.update_data(|expr| name.restore(expr)))
+                    Ok(expr
+                        .transform_up(|part| marked(part, &mut input, config))?
+                        .update_data(|expr| name.restore(expr)))
                 })?;
                 plan.data.map_children(|_| Ok(Transformed::yes((*input).clone())))
             }

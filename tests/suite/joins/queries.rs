@@ -1,6 +1,6 @@
 //! How joins adapt, follow hints, skip files and spill.
 
-use super::{KINDS, Ended, SHUFFLE, Site, always, expected, query};
+use super::{Ended, KINDS, SHUFFLE, Site, always, expected, query};
 use crate::sandbox::{Sandbox, resources};
 use dredge_coordinator::Outcome;
 use std::time::Duration;
@@ -54,7 +54,8 @@ fn every_task_sees_the_same_rows_of_a_side_that_could_be_any() {
     site.table("l", 3_200, "id % 2");
     let any = "(SELECT id, id % 2 AS k FROM l LIMIT 1) r";
     let random = "(SELECT CAST(rand() * 1e15 AS BIGINT) AS id) r";
-    for from in [format!("l JOIN {any} ON l.k = r.k"), format!("l CROSS JOIN {any}"), format!("l CROSS JOIN {random}")] {
+    for from in [format!("l JOIN {any} ON l.k = r.k"), format!("l CROSS JOIN {any}"), format!("l CROSS JOIN {random}")]
+    {
         let ran = site.sql(&format!("SELECT /*+ BROADCAST(r) */ count(DISTINCT r.id) AS n FROM {from}"));
         assert_eq!(ran.sums(), [1, 0, 0], "{from}");
     }

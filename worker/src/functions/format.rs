@@ -70,16 +70,30 @@ impl Slot {
             'f' if kind.is_floating() || kind.is_decimal() => fixed(text, self.precision.unwrap_or(6))?,
             _ => return None,
         };
-        let mut out: String = self.flags.chars().filter(|flag| "+ ".contains(*flag) && !plain.starts_with('-')).take(1).collect();
-        if self.flags.contains(',') { grouped(&mut out, &plain) } else { out.push_str(&plain) }
+        let mut out: String =
+            self.flags.chars().filter(|flag| "+ ".contains(*flag) && !plain.starts_with('-')).take(1).collect();
+        if self.flags.contains(',') {
+            grouped(&mut out, &plain)
+        } else {
+            out.push_str(&plain)
+        }
         Some(out)
     }
 
     fn write(&self, out: &mut String, kind: &DataType, text: Option<&str>) -> Result<()> {
         let cut = |text: &str| text.chars().take(self.precision.unwrap_or(usize::MAX)).collect::<String>();
-        let wrong = || Error::new(Kind::Request, format!("%{} cannot show this {}; cast it to a string", self.letter, super::spark_name(kind)));
+        let wrong = || {
+            Error::new(
+                Kind::Request,
+                format!("%{} cannot show this {}; cast it to a string", self.letter, super::spark_name(kind)),
+            )
+        };
         let value = match (self.letter, text) {
-            ('b', _) => cut(if text.is_none() || (*kind == DataType::Boolean && text == Some("false")) { "false" } else { "true" }),
+            ('b', _) => cut(if text.is_none() || (*kind == DataType::Boolean && text == Some("false")) {
+                "false"
+            } else {
+                "true"
+            }),
             (_, None) => cut("null"),
             // Spark would show the number that it keeps for a time.
             ('s' | 'S', Some(_)) if kind.is_temporal() || kind.is_nested() || kind.is_binary() => return Err(wrong()),

@@ -57,9 +57,7 @@ fn hasher(array: &ArrayRef, mix: impl Fn(&[u8], u64) -> u64 + Copy + 'static) ->
             _ => hash(&values, row, seed),
         }))
     }
-    let long = |values| {
-        of(array, values, move |own: &Int64Array, row, seed| mix(&own.value(row).to_le_bytes(), seed))
-    };
+    let long = |values| of(array, values, move |own: &Int64Array, row, seed| mix(&own.value(row).to_le_bytes(), seed));
     match array.data_type() {
         DataType::Null => of(array, (), |(), _, seed| seed),
         DataType::Boolean | DataType::Int8 | DataType::Int16 | DataType::Int32 | DataType::Date32 => {
@@ -91,7 +89,8 @@ fn hasher(array: &ArrayRef, mix: impl Fn(&[u8], u64) -> u64 + Copy + 'static) ->
             })
         }
         kind @ DataType::Struct(_) if !super::is_variant(kind) => {
-            let fields = array.as_struct().columns().iter().map(|field| hasher(field, mix)).collect::<Result<Vec<_>>>()?;
+            let fields =
+                array.as_struct().columns().iter().map(|field| hasher(field, mix)).collect::<Result<Vec<_>>>()?;
             of(array, fields, |fields, row, seed| fields.iter().fold(seed, |seed, field| field(row, seed)))
         }
         kind => fail!(Request, "a value of type {} has no hash", super::spark_name(kind)),

@@ -92,7 +92,9 @@ impl<'a> Reader<'a> {
     }
 
     fn text(&mut self) -> Option<Cow<'a, str>> {
-        let quote = self.peek().filter(|quote| *quote == b'"' || (*quote == b'\'' && self.leniency >= Leniency::SingleQuotes))?;
+        let quote = self
+            .peek()
+            .filter(|quote| *quote == b'"' || (*quote == b'\'' && self.leniency >= Leniency::SingleQuotes))?;
         let mut text = Cow::Borrowed("");
         self.rest = &self.rest[1..];
         loop {
@@ -150,7 +152,9 @@ impl<'a> Reader<'a> {
                 match word {
                     "null" => Some(Json::Null),
                     "true" | "false" => Some(Json::Flag(word == "true")),
-                    "NaN" | "Infinity" | "-Infinity" if self.leniency >= Leniency::SingleQuotes => Some(Json::Number(word.into())),
+                    "NaN" | "Infinity" | "-Infinity" if self.leniency >= Leniency::SingleQuotes => {
+                        Some(Json::Number(word.into()))
+                    }
                     _ => is_number(word).then(|| Json::Number(word.into())),
                 }
             }

@@ -173,12 +173,18 @@ fn of_double(call: &Call, function: impl Fn(f64) -> Option<f64>) -> Result<Array
 
 /// The processor gives a NaN that is negative, which Arrow would order before every number.
 pub fn with_one_nan(array: ArrayRef) -> ArrayRef {
-    fn of<T: ArrowPrimitiveType>(array: &ArrayRef, nan: T::Native, is_nan: impl Fn(T::Native) -> bool) -> Option<ArrayRef> {
+    fn of<T: ArrowPrimitiveType>(
+        array: &ArrayRef,
+        nan: T::Native,
+        is_nan: impl Fn(T::Native) -> bool,
+    ) -> Option<ArrayRef> {
         let numbers = array.as_primitive_opt::<T>()?;
         let has_one = numbers.values().iter().fold(false, |found, number| found | is_nan(*number));
         has_one.then(|| Arc::new(numbers.unary::<_, T>(|number| if is_nan(number) { nan } else { number })) as ArrayRef)
     }
-    of::<Float64Type>(&array, f64::NAN, f64::is_nan).or_else(|| of::<Float32Type>(&array, f32::NAN, f32::is_nan)).unwrap_or(array)
+    of::<Float64Type>(&array, f64::NAN, f64::is_nan)
+        .or_else(|| of::<Float32Type>(&array, f32::NAN, f32::is_nan))
+        .unwrap_or(array)
 }
 
 fn shift(call: &Call, narrow: fn(i32, u32) -> i32, wide: fn(i64, u32) -> i64) -> Result<ArrayRef> {
@@ -263,5 +269,9 @@ pub fn grouped(out: &mut String, plain: &str) {
 pub fn fixed(number: &str, digits: usize) -> Option<String> {
     let text = format!("{:01$}", read_decimal(number, 38, digits as i8)?.abs(), digits + 1);
     let (whole, fraction) = text.split_at(text.len() - digits);
-    Some(format!("{}{whole}{}{fraction}", if number.starts_with('-') { "-" } else { "" }, if digits > 0 { "." } else { "" }))
+    Some(format!(
+        "{}{whole}{}{fraction}",
+        if number.starts_with('-') { "-" } else { "" },
+        if digits > 0 { "." } else { "" }
+    ))
 }

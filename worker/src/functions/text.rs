@@ -152,7 +152,11 @@ fn pad(call: &Call, is_left: bool) -> Result<ArrayRef> {
         let (text, width) = (texts.at(row), length(widths.at(row).into())?);
         let filling = marks.at(row).chars().cycle().take(width.saturating_sub(text.chars().count()));
         let kept = text.chars().take(width);
-        if is_left { out.extend(filling.chain(kept)) } else { out.extend(kept.chain(filling)) }
+        if is_left {
+            out.extend(filling.chain(kept))
+        } else {
+            out.extend(kept.chain(filling))
+        }
         Ok(true)
     })
 }

@@ -20,8 +20,15 @@ pub fn kernels() -> Vec<Kernel> {
 }
 
 fn parts() -> Vec<Kernel> {
-    let small_part =
-        || Gives::By(|types| Ok(if let DataType::Duration(_) | DataType::Interval(_) = types[0] { DataType::Int8 } else { DataType::Int32 }));
+    let small_part = || {
+        Gives::By(|types| {
+            Ok(if let DataType::Duration(_) | DataType::Interval(_) = types[0] {
+                DataType::Int8
+            } else {
+                DataType::Int32
+            })
+        })
+    };
     vec![
         kernel("year", "zone any", INT, |call| of_date(call, DatePart::Year, |date| date.year())),
         kernel("quarter", "zone any", INT, |call| of_date(call, DatePart::Quarter, |date| date.quarter() as i32)),

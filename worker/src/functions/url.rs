@@ -61,7 +61,11 @@ fn parse(call: &Call, is_lenient: bool) -> Result<ArrayRef> {
     call.each_text(|row, out| {
         let (url, name) = (urls.at(row), names.at(row));
         if !is_valid(url) {
-            return if is_lenient { Ok(false) } else { fail!(Data, "'{url}' is not a URL; try_parse_url gives null instead") };
+            return if is_lenient {
+                Ok(false)
+            } else {
+                fail!(Data, "'{url}' is not a URL; try_parse_url gives null instead")
+            };
         }
         let found = part(url, name).and_then(|found| match &keys {
             None => Some(found),

@@ -192,7 +192,11 @@ fn check_divisors(operands: &[ArrayRef]) -> Result<(), ArrowError> {
     }
 }
 
-pub fn decimal(operation: Operation, operands: &[ArrayRef], (precision, scale): (u8, i8)) -> Result<ArrayRef, ArrowError> {
+pub fn decimal(
+    operation: Operation,
+    operands: &[ArrayRef],
+    (precision, scale): (u8, i8),
+) -> Result<ArrayRef, ArrowError> {
     let (left, right) = (operands[0].as_primitive::<Decimal128Type>(), operands[1].as_primitive::<Decimal128Type>());
     let (s1, s2) = (i32::from(left.scale()), i32::from(right.scale()));
     let aligned = s1.max(s2);
@@ -251,7 +255,8 @@ impl<T: ArrowNativeTypeOp> Exact<T> {
     /// Rounded half away from zero, except by DIV. `None` if a step overflows.
     #[inline]
     fn of(&self, a: T, b: T) -> Option<T> {
-        let times = |number: T, factor: T| if factor == T::ONE { Some(number) } else { number.mul_checked(factor).ok() };
+        let times =
+            |number: T, factor: T| if factor == T::ONE { Some(number) } else { number.mul_checked(factor).ok() };
         let aligned = |join: fn(T, T) -> Result<T, ArrowError>| {
             join(times(a, self.aligning[0])?, times(b, self.aligning[1])?).ok()
         };

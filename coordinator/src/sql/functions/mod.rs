@@ -39,8 +39,12 @@ pub fn register(state: &mut SessionState) -> Result<()> {
     for function in crate::write::struct_functions() {
         state.register_udf(Arc::new(function))?;
     }
-    for function in
-        arithmetic::all().into_iter().chain(cast::all()).chain(small::all()).chain(extremes::all()).chain([fingerprint::function()])
+    for function in arithmetic::all()
+        .into_iter()
+        .chain(cast::all())
+        .chain(small::all())
+        .chain(extremes::all())
+        .chain([fingerprint::function()])
     {
         state.register_udf(Arc::new(function))?;
     }

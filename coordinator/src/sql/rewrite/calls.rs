@@ -135,7 +135,9 @@ fn definition(name: &str, given: &[Expr], is_window: bool, source: &Source) -> O
         {
             format!("native_{name}(_1, _2)")
         }
-        ("round", [_, digits]) if holds(digits, |part| matches!(part, Expr::Identifier(_) | Expr::CompoundIdentifier(_))) => {
+        ("round", [_, digits])
+            if holds(digits, |part| matches!(part, Expr::Identifier(_) | Expr::CompoundIdentifier(_))) =>
+        {
             "native_round(_1, _2)".into()
         }
         ("to_binary", [_]) => "unhex(_1)".into(),

@@ -198,7 +198,8 @@ pub const AGGREGATES: &str = "sum count min max collect_list bool_and bool_or fi
     ntile median stddev stddev_samp stddev_pop var_samp var_pop percentile_cont string_agg";
 
 /// The aggregates that only the definitions know.
-pub const DEFINED_AGGREGATES: &str = "count_if every any some first last any_value max_by min_by std variance percentile listagg";
+pub const DEFINED_AGGREGATES: &str =
+    "count_if every any some first last any_value max_by min_by std variance percentile listagg";
 
 pub fn lists(names: &str, name: &str) -> bool {
     names.split(' ').any(|known| known == name)

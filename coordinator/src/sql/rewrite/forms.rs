@@ -37,8 +37,9 @@ fn free_parameters(lambda: &mut LambdaFunction, source: &Source) {
         if let Expr::CompoundIdentifier(parts) = part
             && names.contains(&parts[0].value)
         {
-            *part =
-                parts[1..].iter().fold(Expr::Identifier(parts[0].clone()), |base, name| field_of(base, &source.spelled(name)));
+            *part = parts[1..]
+                .iter()
+                .fold(Expr::Identifier(parts[0].clone()), |base, name| field_of(base, &source.spelled(name)));
         }
         ControlFlow::<()>::Continue(())
     });
@@ -123,8 +124,12 @@ pub fn simpler(expr: &mut Expr, source: &Source) -> Result<Option<Expr>> {
             let sql = if *negated { "NOT spark_rlike(_1, _2)" } else { "spark_rlike(_1, _2)" };
             return filled(sql, &[*expr.clone(), *pattern.clone()]).map(Some);
         }
-        Expr::Cast { expr: name, data_type, .. } if let Some(time) = named_time(name, data_type) => return time.map(Some),
-        Expr::TypedString(typed) if let Some(time) = named_time(&Expr::Value(typed.value.clone()), &typed.data_type) => {
+        Expr::Cast { expr: name, data_type, .. } if let Some(time) = named_time(name, data_type) => {
+            return time.map(Some);
+        }
+        Expr::TypedString(typed)
+            if let Some(time) = named_time(&Expr::Value(typed.value.clone()), &typed.data_type) =>
+        {
             return time.map(Some);
         }
         Expr::Between { expr, negated, low, high } => {

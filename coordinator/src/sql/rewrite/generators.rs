@@ -126,7 +126,13 @@ impl Rewriter<'_> {
             fail!(Request, "a select list may have only one generator; use LATERAL VIEW for the others");
         }
         let is_window = |part: &Expr| matches!(part, Expr::Function(call) if call.over.is_some());
-        if select.projection.iter_mut().filter_map(expr_of).chain(&mut select.qualify).any(|expr| holds(expr, is_window)) {
+        if select
+            .projection
+            .iter_mut()
+            .filter_map(expr_of)
+            .chain(&mut select.qualify)
+            .any(|expr| holds(expr, is_window))
+        {
             fail!(Request, "a generator does not go with a window in one select; use LATERAL VIEW");
         }
         let names = match &select.projection[at] {

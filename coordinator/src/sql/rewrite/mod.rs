@@ -20,7 +20,8 @@ use super::{Expr, Planner, Query, Source, TableFactor};
 use datafusion::common::DFSchema;
 use datafusion::sql::sqlparser::ast::{
     GroupByExpr, GroupByWithModifier, Ident, NamedWindowDefinition, NamedWindowExpr, ObjectName, OrderBy, OrderByKind,
-    Select, SelectItem, SetExpr, TableAlias, TableVersion, TableWithJoins, Value, VisitMut, VisitorMut, With, visit_expressions, visit_relations,
+    Select, SelectItem, SetExpr, TableAlias, TableVersion, TableWithJoins, Value, VisitMut, VisitorMut, With,
+    visit_expressions, visit_relations,
 };
 use dredge_common::{Error, Result, fail};
 use expressions::untyped;

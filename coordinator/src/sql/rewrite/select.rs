@@ -10,7 +10,8 @@ use arrow::datatypes::{DataType, Fields};
 use datafusion::common::{DFSchema, DFSchemaRef};
 use datafusion::sql::sqlparser::ast::{
     AccessExpr, FunctionArg, FunctionArgExpr, FunctionArguments, GroupByExpr, Ident, Select, SelectItem,
-    SelectItemQualifiedWildcardKind, SetExpr, SetOperator, TableAlias, TableAliasColumnDef, TableWithJoins, visit_expressions, visit_expressions_mut,
+    SelectItemQualifiedWildcardKind, SetExpr, SetOperator, TableAlias, TableAliasColumnDef, TableWithJoins,
+    visit_expressions, visit_expressions_mut,
 };
 use dredge_common::{Error, Result, fail};
 use std::collections::HashSet;
