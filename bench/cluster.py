@@ -49,18 +49,25 @@ STAR_JOIN = "CREATE OR REPLACE TABLE totals AS SELECT region, sum(customer) AS t
 
 
 @contextmanager
-def server(dredge: Path, cores: list[int], ready: str, *arguments: str) -> Iterator[str]:
-    """Yields the line by which the server says that it is ready."""
+def server(dredge: Path, cores: list[int], ready: str, *arguments: str) -> Iterator[tuple[int, str]]:
+    """Yields the server's process id, and the line by which it says that it is ready."""
     command = ["taskset", "-c", ",".join(map(str, cores)), str(dredge), *arguments, "--threads", str(len(cores))]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = iter(process.stderr or ())
             line = next((line for line in log if ready in line), None) or sys.exit(f"{arguments[0]} did not start")
             threading.Thread(target=list, args=[log], daemon=True).start()
-            yield line
+            yield process.pid, line
         finally:
             process.terminate()
             process.wait()
+
+
+@contextmanager
+def coordinator(dredge: Path, cores: list[int]) -> Iterator[tuple[int, str]]:
+    """Yields its process id and its URL."""
+    with server(dredge, cores, "listening on", "coordinator", "--listen", "127.0.0.1:0") as (pid, line):
+        yield pid, next(word for word in line.split() if word.startswith("http://"))
 
 
 @contextmanager
@@ -70,8 +77,7 @@ def runner(dredge: Path, cores: list[int], workers: int) -> Iterator[list[str]]:
         if workers == 0:
             yield ["--threads", "2"]
             return
-        line = servers.enter_context(server(dredge, cores, "listening on", "coordinator", "--listen", "127.0.0.1:0"))
-        url = next(word for word in line.split() if word.startswith("http://"))
+        _, url = servers.enter_context(coordinator(dredge, cores))
         for core in cores[:workers]:
             servers.enter_context(server(dredge, [core], "joined", "worker", "--coordinator", url))
         yield ["--coordinator", url]

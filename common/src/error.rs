@@ -74,6 +74,10 @@ impl Error {
         Self::new(Kind::Storage, format!("internal error: {message}"))
     }
 
+    pub fn spill(folder: impl Display, cause: impl Display) -> Self {
+        Self::new(Kind::Storage, format!("cannot spill to {folder}: {cause}; choose another --spill-dir"))
+    }
+
     /// Says where the error happened.
     pub fn within(self, place: impl Display) -> Self {
         Self::new(self.kind, format!("{place}: {}", self.message))
@@ -141,7 +145,12 @@ impl From<DataFusionError> for Error {
 impl From<&DataFusionError> for Error {
     fn from(error: &DataFusionError) -> Self {
         ours(error).unwrap_or_else(|| match error.find_root() {
-            DataFusionError::ArrowError(cause, _) => from_arrow(cause),
+            // Tables are read and written by our own nodes, so DataFusion's only files are its spills.
+            DataFusionError::IoError(cause) => Self::spill("disk", cause),
+            DataFusionError::ArrowError(cause, _) => match &**cause {
+                ArrowError::IoError(_, cause) => Self::spill("disk", cause),
+                cause => from_arrow(cause),
+            },
             DataFusionError::Execution(cause) => Self::new(Kind::Data, cause),
             DataFusionError::Plan(cause) | DataFusionError::Configuration(cause) => Self::new(Kind::Request, cause),
             DataFusionError::NotImplemented(cause) => Self::new(Kind::Request, format!("not supported: {cause}")),

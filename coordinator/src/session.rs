@@ -167,11 +167,15 @@ impl Session {
         }
     }
 
+    /// The temporary view that a name stands for, if any.
+    pub(crate) fn view_name(&self, table: &TableName) -> Option<String> {
+        let is_bare = matches!(table, TableName::Named(parts) if parts.len() == 1);
+        Some(table.default_alias()).filter(|name| is_bare && self.views.contains_key(name))
+    }
+
     pub(crate) fn job(&mut self, source: &Source, table: &TableName, job: &dyn Job) -> Result<Outcome> {
-        if matches!(table, TableName::Named(parts) if parts.len() == 1)
-            && self.views.contains_key(&table.default_alias())
-        {
-            fail!(Request, "`{}` is a temporary view, which cannot be written", table.default_alias());
+        if let Some(view) = self.view_name(table) {
+            fail!(Request, "`{view}` is a temporary view, which cannot be written");
         }
         self.jobs_run += 1;
         // A generated id is printed by the statement whose outcome was unknown, so those before it are done.

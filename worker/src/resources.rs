@@ -1,8 +1,8 @@
 //! What the tasks of one process share.
 
-use dredge_common::Result;
 use dredge_common::control::Control;
 use dredge_common::storage::Stores;
+use dredge_common::{Error, Result};
 use rayon::prelude::*;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -21,6 +21,10 @@ impl Resources {
     /// What one task may hold in each of its buffers.
     pub fn buffer_bytes(&self) -> usize {
         (self.memory / 8 / self.threads as u64).clamp(1 << 20, 256 << 20) as usize
+    }
+
+    pub fn spill_failure(&self, cause: std::io::Error) -> Error {
+        Error::spill(self.spill_dir.display(), cause)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Where planning leaves rows for tasks.
 
+use dredge_common::Result;
 use dredge_common::storage::{Location, Stores};
-use dredge_common::{Error, Kind, Result};
 use dredge_worker::Resources;
 use dredge_worker::node::{Shelf, Store, put_rows};
 use std::io::Write;
@@ -90,12 +90,7 @@ impl Stash {
 
     fn spill(&mut self, bytes: &[u8]) -> Result<String> {
         let folder = &self.resources.spill_dir;
-        let failure = |error| {
-            Error::new(
-                Kind::Storage,
-                format!("cannot spill to {}: {error}; choose another --spill-dir", folder.display()),
-            )
-        };
+        let failure = |error| self.resources.spill_failure(error);
         let mut file = tempfile::Builder::new().prefix("dredge-").tempfile_in(folder).map_err(failure)?;
         file.write_all(bytes).map_err(failure)?;
         let address = file.path().display().to_string();

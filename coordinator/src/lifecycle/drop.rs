@@ -40,12 +40,6 @@ impl Job for Truncate {
     }
 }
 
-/// The temporary view that a name stands for, if any.
-pub fn view_name(session: &Session, table: &TableName) -> Option<String> {
-    let is_bare = matches!(table, TableName::Named(parts) if parts.len() == 1);
-    Some(table.default_alias()).filter(|name| is_bare && session.views.contains_key(name))
-}
-
 pub fn view(session: &mut Session, name: &str, if_exists: bool) -> Result<Outcome> {
     if session.views.remove(name).is_none() && !if_exists {
         fail!(Request, "there is no temporary view `{name}`");
@@ -99,7 +93,7 @@ fn remove(root: &Location, is_dry: bool) -> Result<Removed> {
 }
 
 pub fn table(session: &mut Session, table: &TableName, if_exists: bool) -> Result<Outcome> {
-    if let Some(name) = view_name(session, table) {
+    if let Some(name) = session.view_name(table) {
         return view(session, &name, if_exists);
     }
     let (started, root, options) = (Instant::now(), session.locate(table)?, &session.options);

@@ -57,7 +57,7 @@ pub fn describe(
     column: Option<&[String]>,
     is_extended: bool,
 ) -> Result<RecordBatch> {
-    if let Some(view) = super::drop::view_name(session, table).filter(|_| column.is_none()) {
+    if let Some(view) = session.view_name(table).filter(|_| column.is_none()) {
         return describe_relation(session, &sql::quote(&view));
     }
     let root = session.locate(table)?;

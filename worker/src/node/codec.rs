@@ -11,7 +11,7 @@ use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion_proto::physical_plan::{AsExecutionPlan, PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use datafusion_proto::protobuf::PhysicalPlanNode;
 use dredge_common::Error;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 /// No protobuf message starts with a zero byte. The digit is the format's version.
 const MARK: &[u8] = b"\0dredge1";
@@ -97,5 +97,6 @@ impl PhysicalExtensionCodec for Codec {
 }
 
 fn built_in(name: &str) -> Option<Arc<ScalarUDF>> {
-    SessionStateDefaults::default_scalar_functions().into_iter().find(|function| function.name() == name)
+    static FUNCTIONS: LazyLock<Vec<Arc<ScalarUDF>>> = LazyLock::new(SessionStateDefaults::default_scalar_functions);
+    FUNCTIONS.iter().find(|function| function.name() == name).cloned()
 }

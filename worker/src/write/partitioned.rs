@@ -11,7 +11,7 @@ use crate::{rows, side_by_side};
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use arrow::row::{RowConverter, SortField};
-use dredge_common::{Error, Kind, Result, partition};
+use dredge_common::{Result, partition};
 use dredge_proto::NullableMap;
 use foldhash::HashMap;
 use std::collections::BTreeMap;
@@ -197,16 +197,11 @@ impl<'t> PartitionedWriter<'t> {
     }
 
     fn spill(&mut self) -> Result<()> {
-        let folder = &self.target.table.resources.spill_dir;
-        let failure = |error| {
-            Error::new(
-                Kind::Storage,
-                format!("cannot spill to {}: {error}; choose another --spill-dir", folder.display()),
-            )
-        };
+        let resources = &self.target.table.resources;
+        let failure = |error| resources.spill_failure(error);
         let file = match &mut self.spill {
             Some(file) => file,
-            none => none.insert(tempfile::tempfile_in(folder).map_err(failure)?),
+            none => none.insert(tempfile::tempfile_in(&resources.spill_dir).map_err(failure)?),
         };
         for partition in self.partitions.iter_mut().filter(|partition| partition.waiting_rows > 0) {
             let batches = partition.take_waiting();

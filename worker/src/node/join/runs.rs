@@ -9,7 +9,7 @@ use arrow::compute::interleave_record_batch;
 use datafusion::common::Result as PlanResult;
 use datafusion::common::hash_utils::{RandomState, create_hashes};
 use datafusion::physical_expr::PhysicalExpr;
-use dredge_common::{Error, Kind, Result};
+use dredge_common::{Error, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 use std::fs::File;
 use std::ops::Range;
@@ -58,11 +58,6 @@ pub struct Dealer {
     end: u64,
 }
 
-fn failure(resources: &Resources, error: std::io::Error) -> Error {
-    let folder = resources.spill_dir.display();
-    Error::new(Kind::Storage, format!("cannot spill a join to {folder}: {error}; choose another --spill-dir"))
-}
-
 impl Dealer {
     /// Dealers of the same `round` put equal keys in the same run.
     pub fn new(
@@ -71,7 +66,8 @@ impl Dealer {
         nulls_match: bool,
         round: u64,
     ) -> Result<Self> {
-        let file = Arc::new(tempfile::tempfile_in(&resources.spill_dir).map_err(|error| failure(resources, error))?);
+        let file =
+            Arc::new(tempfile::tempfile_in(&resources.spill_dir).map_err(|error| resources.spill_failure(error))?);
         let runs = vec![Run { file, parts: Vec::new(), cost: 0, first_hash: None, is_one_key: true }; RUNS];
         let hasher = RandomState::with_seed(SEED + round);
         Ok(Self { resources: resources.clone(), keys, hasher, nulls_match, nulls: 0, runs, end: 0 })
@@ -125,7 +121,7 @@ impl Dealer {
                 let (batch, mut bytes) = (interleave_record_batch(&batches, places)?, Vec::new());
                 run.cost += cost(&batch);
                 rows::encode(&[batch], &mut bytes)?;
-                run.file.write_all_at(&bytes, self.end).map_err(|error| failure(&self.resources, error))?;
+                run.file.write_all_at(&bytes, self.end).map_err(|error| self.resources.spill_failure(error))?;
                 run.parts.push(self.end..self.end + bytes.len() as u64);
                 self.end += bytes.len() as u64;
             }
