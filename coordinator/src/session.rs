@@ -104,9 +104,13 @@ impl Session {
             self.resources.control.check()?;
             self.memo.take();
             take(self.execute(&source)?, index + 1 == count)?;
-            self.engine.get().iter().flat_map(|engine| engine.joins.notes.take()).for_each(|note| self.warn(note));
+            self.explain_joins();
         }
         Ok(())
+    }
+
+    fn explain_joins(&self) {
+        self.engine.get().iter().flat_map(|engine| engine.joins.notes.take()).for_each(|note| self.warn(note));
     }
 
     /// Starts one query of dredge's own making.
@@ -186,6 +190,7 @@ impl Session {
             return Ok(Outcome::Nothing);
         }
         let result = job::run(self, source, job, &self.locate(table)?, self.jobs_run, self.digest(source)?)?;
+        self.explain_joins();
         if job.takes_txn() && self.settings.is(&settings::TXN_AUTO_RESET, "true") {
             self.settings.reset(&settings::TXN_VERSION);
         }

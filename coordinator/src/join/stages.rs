@@ -6,9 +6,12 @@ use super::{Joins, Plan};
 use datafusion::common::Result as PlanResult;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::source::DataSourceExec;
+use datafusion::physical_expr::LexOrdering;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::joins::{CrossJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, replace_children_if_necessary};
 use dredge_common::Result;
 use dredge_worker::node::DredgeExec;
@@ -60,9 +63,22 @@ fn limited(plan: Plan) -> PlanResult<Transformed<Plan>> {
     })
 }
 
+/// A window refuses rows that it does not know to be sorted, and a shuffle forgets which columns are constant.
+/// A sort that finds its order already there costs nothing.
+fn sorted_for_window(plan: Plan) -> PlanResult<Transformed<Plan>> {
+    let Some(window) = plan.downcast_ref::<BoundedWindowAggExec>() else { return Ok(Transformed::no(plan)) };
+    let (input, mut keys) = (window.input().clone(), window.partition_by_sort_keys()?);
+    keys.extend(window.window_expr()[0].order_by().iter().cloned());
+    keys.extend(input.output_ordering().into_iter().flatten().cloned());
+    let Some(order) = LexOrdering::new(keys) else { return Ok(Transformed::no(plan)) };
+    let sorted = Arc::new(SortExec::new(order, input).with_preserve_partitioning(true));
+    replace_children_if_necessary(plan, vec![sorted]).map(Transformed::yes)
+}
+
 impl Joins {
     pub fn for_cluster(&self, plan: Plan, slots: usize) -> Result<Plan> {
-        let plan = in_shares(plan.transform_up(limited)?.data, self.task_bytes.saturating_mul(SCAN_FACTOR))?;
+        let plan = plan.transform_up(limited)?.data.transform_up(sorted_for_window)?.data;
+        let plan = in_shares(plan, self.task_bytes.saturating_mul(SCAN_FACTOR))?;
         Ok(plan.transform_up(|plan| self.staged(plan, slots))?.data)
     }
 

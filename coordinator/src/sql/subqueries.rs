@@ -9,10 +9,10 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::functions_aggregate::expr_fn::{count, first_value};
 use datafusion::logical_expr::expr::InSubquery;
-use datafusion::logical_expr::expr_fn::{in_subquery, not_exists, scalar_subquery, try_cast};
+use datafusion::logical_expr::expr_fn::{in_subquery, not_exists, scalar_subquery};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
-use datafusion::logical_expr::{Expr, Filter, LogicalPlan, LogicalPlanBuilder, SortExpr, Subquery, lit};
+use datafusion::logical_expr::{Expr, Filter, LogicalPlan, LogicalPlanBuilder, SortExpr, lit};
 use datafusion::optimizer::decorrelate::PullUpCorrelatedExpr;
 use datafusion::optimizer::decorrelate_predicate_subquery::DecorrelatePredicateSubquery;
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
@@ -107,16 +107,12 @@ fn only_value(plan: &Plan) -> Result<Expr> {
 
 /// What a subquery is planned as. Any other expression stays.
 pub fn reshaped(expr: Expr) -> Result<Expr> {
-    // Without a row it is null, though its column never is.
-    if let Expr::ScalarSubquery(Subquery { subquery: plan, .. }) = &expr
-        && let [field] = &plan.schema().fields()[..]
-        && !field.is_nullable()
-        && aggregated(plan).is_none()
-        && (!is_correlated(plan) || having(plan).is_some())
-    {
-        let value = try_cast(first_column(plan), field.data_type().clone()).alias("__dredge_nullable");
-        return reshaped(scalar(LogicalPlanBuilder::from(plan.clone()).project([value])?)?);
-    }
+    // Without a row it is null, even if its column never is.
+    let may_be_empty = matches!(&expr, Expr::ScalarSubquery(value) if aggregated(&value.subquery).is_none());
+    decorrelatable(expr).map(|expr| if may_be_empty { functions::nullable(expr) } else { expr })
+}
+
+fn decorrelatable(expr: Expr) -> Result<Expr> {
     let plan = match &expr {
         Expr::Exists(test) => test.subquery.subquery.clone(),
         Expr::InSubquery(test) => test.subquery.subquery.clone(),

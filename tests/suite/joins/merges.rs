@@ -77,7 +77,7 @@ fn workers_match_a_large_merge_and_store_its_changes() {
         "--on",
         "id",
         "--sequence-by",
-        "k",
+        "p",
         "--set",
         "spark.sql.autoBroadcastJoinThreshold=-1",
     ]));

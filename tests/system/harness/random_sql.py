@@ -132,7 +132,7 @@ class Author:
         elif not identity_step and self.chance(0.3):
             columns.append("d STRING DEFAULT 'none'")
             properties["feature.allowColumnDefaults"] = "supported"
-        elif self.chance(0.2):
+        elif self.chance(0.2) and not any(each.lower().startswith("p decimal") for each in columns):
             properties = {name: value for name, value in properties.items() if name not in ("enableDeletionVectors", "enableTypeWidening")}
             properties = {"columnMapping.mode": "name"} | properties | {"enableIcebergCompatV2": "true"}
         return Design(columns, properties, layout, identity_step)

@@ -141,7 +141,9 @@ impl QueryStageExecutor for Stage {
         result.map_err(carry)
     }
 
+    /// The tasks of a union can have metrics of different shapes. Ballista's scheduler then fails to add them
+    /// up, after it has marked the task as done and before it has noted its rows, which are so lost.
     fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
-        self.inner.collect_plan_metrics()
+        Vec::new()
     }
 }

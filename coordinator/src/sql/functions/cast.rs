@@ -1,7 +1,9 @@
 //! CAST, and the cast of a value that is stored in a column.
 //!
-//! The second argument of each function is a null of the wanted type. Only a cast that loses
-//! nothing gives way to DataFusion's own, because DataFusion moves a cast to the other side of a comparison.
+//! The second argument of each function is a null of the wanted type. To DataFusion all nulls have one name, and
+//! those of the two timestamp types are equal, so a third argument spells the type and tells such casts apart.
+//! Only a cast that loses nothing gives way to DataFusion's own, because DataFusion moves a cast to the other side
+//! of a comparison.
 
 use super::{CAST, TRY_CAST, like_arguments};
 use arrow::array::{ArrayRef, AsArray};
@@ -20,7 +22,7 @@ enum Mode {
     Strict,
     /// A value that does not fit becomes null.
     Lenient,
-    /// The third argument names the column, for errors.
+    /// The third argument names the column instead, for errors.
     Store(Matching),
 }
 
@@ -137,6 +139,10 @@ impl ScalarUDFImpl for Cast {
             Mode::Strict if is_plain_column && is_widening(&have, &wanted) => {
                 ExprSimplifyResult::Simplified(datafusion::logical_expr::cast(arguments.swap_remove(0), wanted))
             }
+            mode if arguments.len() == 2 => {
+                arguments.push(lit(wanted.to_string()));
+                ExprSimplifyResult::Simplified(function(mode).call(arguments))
+            }
             _ => ExprSimplifyResult::Original(arguments),
         })
     }
@@ -148,7 +154,7 @@ impl ScalarUDFImpl for Cast {
             Mode::Store(matching) => conform_with(&array, wanted, matching, &stored),
         };
         let place = |error: Error| match call.args.get(2) {
-            Some(ColumnarValue::Scalar(name)) => {
+            Some(ColumnarValue::Scalar(name)) if matches!(self.mode, Mode::Store(_)) => {
                 error.within(format!("a value does not fit column `{name}` ({})", shown(wanted)))
             }
             _ => error.within(format!("a value does not fit {}", shown(wanted))),

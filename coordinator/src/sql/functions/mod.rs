@@ -11,7 +11,7 @@ mod small;
 pub use arithmetic::Operation;
 pub use cast::{assign, cast};
 pub use operators::{Operators, SETTLE};
-pub use small::check;
+pub use small::{check, nullable};
 
 use arrow::array::ArrayRef;
 use datafusion::common::ScalarValue;

@@ -29,6 +29,8 @@ enum Purpose {
     /// Unlike DataFusion's minus, it does not wrap around.
     Negate,
     Check,
+    /// Gives its argument, and hides from DataFusion that its column has no nulls.
+    Nullable,
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -45,13 +47,17 @@ fn function(purpose: Purpose) -> ScalarUDF {
 
 pub fn all() -> Vec<ScalarUDF> {
     use Purpose::*;
-    [SumInput, SumResult, AverageInput, Average, AsText, Negate, Check].map(function).into()
+    [SumInput, SumResult, AverageInput, Average, AsText, Negate, Check, Nullable].map(function).into()
 }
 
 /// `value`, or an error with `message` and the named values of the first row for which `holds` is not.
 pub fn check(value: Expr, holds: Expr, message: String, values: Vec<(String, Expr)>) -> Expr {
     let values = values.into_iter().flat_map(|(name, value)| [lit(name), value]);
     function(Purpose::Check).call([value, holds, lit(message)].into_iter().chain(values).collect())
+}
+
+pub fn nullable(value: Expr) -> Expr {
+    function(Purpose::Nullable).call(vec![value])
 }
 
 /// The precision of the widened sum of BIGINTs; that of decimals is 10 more.
@@ -91,6 +97,7 @@ impl ScalarUDFImpl for Small {
             Purpose::AsText => AS_TEXT,
             Purpose::Negate => NEGATE,
             Purpose::Check => "dredge_check",
+            Purpose::Nullable => "dredge_nullable",
         }
     }
 
@@ -125,7 +132,9 @@ impl ScalarUDFImpl for Small {
                 arguments[2] = lit(ScalarValue::try_from(context.get_data_type(&arguments[2])?)?);
                 ExprSimplifyResult::Simplified(function(self.purpose).call(arguments))
             }
-            Purpose::Average | Purpose::Negate | Purpose::Check => ExprSimplifyResult::Original(arguments),
+            Purpose::Average | Purpose::Negate | Purpose::Check | Purpose::Nullable => {
+                ExprSimplifyResult::Original(arguments)
+            }
             _ if self.return_type(std::slice::from_ref(&have))? == have => {
                 ExprSimplifyResult::Simplified(arguments.swap_remove(0))
             }
@@ -142,6 +151,7 @@ impl ScalarUDFImpl for Small {
             {
                 return Ok(call.args[0].clone());
             }
+            Purpose::Nullable => return Ok(call.args[0].clone()),
             Purpose::Check => return Err(broken_check(&arguments()?[1..])?.into()),
             Purpose::Negate => with_one_nan(numeric::neg(&convert(&arguments()?[0], call.return_type())?)?),
             Purpose::Average => average(&arguments()?, call.return_type())?,

@@ -54,8 +54,12 @@ pub fn plain_cast(expr: Expr, kind: &str) -> Expr {
     Expr::Cast { kind: CastKind::DoubleColon, expr: expr.into(), data_type, array: false, format: None }
 }
 
+fn cast_call(function: &str, expr: Expr, kind: &str) -> Expr {
+    call(function, vec![expr, plain_cast(Expr::value(Value::Null), kind), text(kind)])
+}
+
 fn spark_cast(expr: Expr, kind: &str) -> Expr {
-    call(functions::CAST, vec![expr, plain_cast(Expr::value(Value::Null), kind)])
+    cast_call(functions::CAST, expr, kind)
 }
 
 fn settled(expr: &mut Expr) -> Expr {
@@ -129,10 +133,9 @@ pub fn rewrite(expr: &mut Expr, source: &Source, clock: i64) {
         Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => {
             Some(spark_cast(*expr.clone(), &type_text(data_type, source)))
         }
-        Expr::Cast { expr, data_type, .. } => Some(call(
-            functions::TRY_CAST,
-            vec![*expr.clone(), plain_cast(Expr::value(Value::Null), &type_text(data_type, source))],
-        )),
+        Expr::Cast { expr, data_type, .. } => {
+            Some(cast_call(functions::TRY_CAST, *expr.clone(), &type_text(data_type, source)))
+        }
         Expr::TypedString(typed) => Some(spark_cast(Expr::Value(typed.value.clone()), &typed.data_type.to_string())),
         Expr::Case { .. } => Some(settled(expr)),
         Expr::Function(function) if ["greatest", "least"].contains(&calls::name(function).as_str()) => {
