@@ -126,7 +126,10 @@ def long_merge(original: Warehouse, cores: list[int], rows: int, wanted_seconds:
         sys.exit(f"the runners left different rows: {sql}")
     local, two = seconds
     is_met = two / local - 1 <= COST_TARGET
-    print(f"{'long-merge':12} {local:9.1f}s {'':10} {two:9.1f}s {'':9} {two / local - 1:+7.0%}  {verdict(is_met)}, {copies} copies", flush=True)
+    print(
+        f"{'long-merge':12} {local:9.1f}s {'':10} {two:9.1f}s {'':9} {two / local - 1:+7.0%}  {verdict(is_met)}, {copies} copies",
+        flush=True,
+    )
     return is_met
 
 

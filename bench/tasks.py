@@ -53,7 +53,9 @@ def measure(warehouse: Warehouse, tasks: int, slots: int) -> None:
         if row["tasks"] != tasks:
             raise ValueError(f"the job should have {tasks} tasks: {row}")
         each, idle = (cpu_seconds(pid) - rested) / tasks, (rested - started) / IDLE_SECONDS / WORKERS
-        print(f"{tasks} tasks in {seconds:.1f} s: {each * 1000:.2f} ms of CPU each, {peak_mb(pid)} MiB; an idle worker, {idle:.2%} of a core")
+        print(
+            f"{tasks} tasks in {seconds:.1f} s: {each * 1000:.2f} ms of CPU each, {peak_mb(pid)} MiB; an idle worker, {idle:.2%} of a core"
+        )
 
 
 def main() -> None:

@@ -78,7 +78,9 @@ class Contest:
         peers = [peer for peer in PEERS if peer in runs]
         if not peers:
             raise ChildProcessError("no peer finished the job")
-        check = subprocess.run(script("check.py", self.name, self.output("dredge"), self.output(peers[0])), stdout=subprocess.PIPE, text=True)
+        check = subprocess.run(
+            script("check.py", self.name, self.output("dredge"), self.output(peers[0])), stdout=subprocess.PIPE, text=True
+        )
         leanest = min((runs[peer].peak_mb for peer in peers if peer != "spark"), default=0)
         result: dict[str, object] = {
             "job": self.name,

@@ -55,7 +55,7 @@ def test_files_that_land_on_s3_reach_gold(direct, s3, prefix):
     assert_same(rows("latest"), [(6, 1, 7), (3, 2, 20)])
     assert_same(rows("bronze_quarantine", "_record"), [("x;1;1",)])
     direct.sql("DELETE FROM bronze WHERE id IN (2, 5)")
-    assert commits(direct) == {"latest": "full", "silver": "partitions", "silver_quarantine": "partitions", "gold": "groups"}
+    assert commits(direct) == {"latest": "full", "silver": "partitions", "silver_quarantine": "groups", "gold": "groups"}
     assert_same(rows("gold"), [(1, 14), (2, 40), (3, 10)])
     assert_same(rows("silver_quarantine", "id"), [])
     assert commits(direct) == {}

@@ -69,7 +69,7 @@ impl Fairness {
             served.retain(|seat, _| members.jobs.contains_key(seat));
             ready.retain(|plan| {
                 members.workers.contains_key(worker)
-                    && !members.ledger.withholds(&plan.id.to_string(), worker, members.workers.keys())
+                    && !members.ledger.withholds(plan.id.as_ref(), worker, members.workers.keys())
             });
             members.ledger.running_by_seat()
         };

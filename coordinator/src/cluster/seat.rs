@@ -60,7 +60,7 @@ struct Submitted {
 impl Submitted {
     /// Where the parts of the result are.
     async fn end(&mut self, mut statuses: mpsc::Receiver<JobStatus>) -> Result<Vec<PartitionLocation>> {
-        while !self.scheduler.members().ledger.is_deadly(&self.job.to_string()) {
+        while !self.scheduler.members().ledger.is_deadly(self.job.as_ref()) {
             let Ok(status) = tokio::time::timeout(Duration::from_millis(250), statuses.recv()).await else { continue };
             let parts = match status.ok_or_else(|| Error::internal("the scheduler dropped a job"))?.status {
                 Some(Status::Successful(job)) => Ok(job.partition_location),
@@ -85,7 +85,7 @@ impl Drop for Submitted {
             if !is_over {
                 let _ = scheduler.ballista.cancel_job(job.clone()).await;
             }
-            scheduler.members().ledger.forget(&job.to_string());
+            scheduler.members().ledger.forget(job.as_ref());
             scheduler.ballista.state.executor_manager.clean_up_job_data(job);
         });
     }
