@@ -54,7 +54,7 @@ class Pair:
     def __init__(self, dredge, spark, record):
         self.dredge, self.spark, self.record = dredge, spark, record
         self.ours, self.theirs = (LocalTable(Path(dredge.warehouse, side)) for side in ("ours", "theirs"))
-        shutil.copytree(record / "table", self.theirs.path, ignore=shutil.ignore_patterns("0" * 16 + "*", "*_last_checkpoint*"))
+        shutil.copytree(record / "table", self.theirs.path, ignore=shutil.ignore_patterns("0" * 16 + "*", "_last_checkpoint", ".*"))
 
     def reveal(self, versions):
         for version in versions:

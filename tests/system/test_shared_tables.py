@@ -18,6 +18,8 @@ with open(TABLES / "index.tsv") as index:
 
 # The word that a table's refusal to be written must hold.
 UNWRITABLE = {"table-with-liquid-clustering": "liquid"}
+# Their logs were edited after Hadoop had taken its checksums, for which Spark refuses them.
+EDITED = {"cdc-ict-table", "cdf-column-mapping-name-mode-3-7"}
 
 
 @pytest.fixture(params=INDEX)
@@ -31,6 +33,8 @@ def expected(name, table, tmp_path):
     with tarfile.open(TABLES / f"{name}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     (tmp_path / "table").rename(table.path)
+    for checksum in table.path.glob("_delta_log/.*.crc") if name in EDITED else []:
+        checksum.unlink()
     return pq.ParquetFile(tmp_path / "expected.parquet").read()
 
 
@@ -118,13 +122,17 @@ def test_writing(dredge, spark, table, name, expected):
         dredge.sql(statement)
         assert_same(dredge.query(query), rows, statement)
     assert_same(table.rows().select(original.column_names), rows, "by delta-rs")
-    assert_same(spark.sql(query).toArrow(), rows, "by Spark")
+    # toArrow fails on a null variant in a list.
+    assert_same(pa.Table.from_batches(spark.sql(query)._collect_as_arrow()), rows, "by Spark")
 
 
-FEEDS = ["cdc-ict-table", "cdf-column-mapping-name-mode-3-7", "cdf-table-with-dv", "checkpoint-cdf-table"]
+# Each with the version to read from.
+FEEDS = {"cdc-ict-table": 1, "cdf-column-mapping-name-mode-3-7": 1, "cdf-table-with-dv": 1, "checkpoint-cdf-table": 3}
 
 
 @pytest.mark.parametrize("name", FEEDS)
-def test_reading_the_change_feed(dredge, spark, table, expected):
-    query = f"SELECT * FROM table_changes('{delta_spark.name(table)}', 1)"
+def test_reading_the_change_feed(dredge, spark, table, name, expected):
+    query = f"SELECT * FROM table_changes('{delta_spark.name(table)}', {FEEDS[name]})"
+    spark = spark.newSession()
+    spark.conf.set("spark.databricks.delta.vacuum.enforceTimeTravelWithinDeletedFileRetentionDuration", "false")
     assert_same(dredge.query(query), spark.sql(query).toArrow())
