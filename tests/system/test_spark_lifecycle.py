@@ -137,9 +137,10 @@ def test_convert_and_generate(spark, dredge, table):
     for folder, columns in parts.items():
         (table.path / folder).mkdir(parents=True)
         pq.write_table(pa.table(columns), table.path / folder / "part #0.parquet")
-    twin, convert = copy_of(table), "CONVERT TO DELTA parquet.`{}` PARTITIONED BY (hr TIMESTAMP, p STRING)"
-    dredge.sql(convert.format(table.url))
-    spark.sql(convert.format(twin.url))
+    twin, partitions = copy_of(table), "hr TIMESTAMP, p STRING"
+    dredge.sql(f"CONVERT TO DELTA parquet.`{table.url}` PARTITIONED BY ({partitions})")
+    # Delta's SQL parser takes TIMESTAMP for a keyword here.
+    spark._jvm.io.delta.tables.DeltaTable.convertToDelta(spark._jsparkSession, f"parquet.`{twin.url}`", partitions)
     assert_agree(spark, dredge, table, spark.sql(f"SELECT * FROM {name(twin)}").toArrow())
     assert latest(table, "protocol") == latest(twin, "protocol")
     stats = json.loads(next(add["stats"] for add in table.actions(0, "add") if add["partitionValues"]["hr"]))
@@ -173,7 +174,10 @@ def test_convert_takes_the_types_that_spark_does(spark, dredge, table):
     twin = copy_of(table)
     dredge.sql("CONVERT TO DELTA t")
     spark.sql(f"CONVERT TO DELTA parquet.`{twin.url}`")
-    assert dredge.query("DESCRIBE t").to_pylist() == [row.asDict() for row in spark.sql(f"DESCRIBE {name(twin)}").collect()]
+    # The order of the columns follows the order in which each engine meets the files.
+    described = [dredge.query("DESCRIBE t"), spark.sql(f"DESCRIBE {name(twin)}").toArrow()]
+    ours, theirs = (each.sort_by("col_name").to_pylist() for each in described)
+    assert ours == theirs
     assert protocol(table) == protocol(twin)
     assert_agree(spark, dredge, table, spark.sql(f"SELECT * FROM {name(twin)}").toArrow())
     # Each would find nothing if the statistics were too tight.

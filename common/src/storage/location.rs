@@ -4,15 +4,31 @@ use super::confined::{self, Allowed};
 use super::{Entry, Put, Storage, Upload};
 use crate::{Kind, Result, fail};
 use bytes::Bytes;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use std::sync::Arc;
 
-const ESCAPED: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'=').remove(b'~');
+/// An absolute path as the log spells it. This escapes exactly what Java's `URI` does: Spark compares paths as
+/// text, and its VACUUM deletes a file that the log spells in any other way.
+pub fn encode_url(url: &str) -> String {
+    let mut logged = String::with_capacity(url.len());
+    for c in url.chars() {
+        let is_other = !(c.is_ascii() || c.is_control() || c.is_whitespace());
+        match c.is_ascii_alphanumeric() || is_other || "/-_.~=:@!$&'()*+,;".contains(c) {
+            true => logged.push(c),
+            false => logged.extend(utf8_percent_encode(c.encode_utf8(&mut [0; 4]), NON_ALPHANUMERIC)),
+        }
+    }
+    logged
+}
 
-/// A relative path as the log spells it.
+/// A relative path as the log spells it: like an absolute one, but with no colon that could end a scheme.
 pub fn encode_path(path: &str) -> String {
-    utf8_percent_encode(path, ESCAPED).to_string()
+    let logged = encode_url(path);
+    if !logged.contains(':') {
+        return logged;
+    }
+    let (first, rest) = logged.split_at(logged.find('/').unwrap_or(logged.len()));
+    format!("{}{}", first.replace(':', "%3A"), rest.replace(":/", "%3A/"))
 }
 
 pub fn decode_path(path: &str) -> String {

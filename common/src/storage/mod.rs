@@ -12,7 +12,7 @@ mod location;
 mod memory;
 mod stores;
 
-pub use location::{Location, decode_path, encode_path};
+pub use location::{Location, decode_path, encode_path, encode_url};
 pub use memory::Memory;
 pub use stores::Stores;
 

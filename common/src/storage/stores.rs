@@ -163,6 +163,12 @@ mod tests {
     }
 
     #[test]
+    fn paths_are_logged_as_java_spells_them() {
+        assert_eq!(encode_path("p=é+,()&!@$;'*/a b#?%[\u{a0}"), "p=é+,()&!@$;'*/a%20b%23%3F%25%5B%C2%A0");
+        assert_eq!(encode_path("file:a/b:/c:d"), "file%3Aa/b%3A/c:d");
+    }
+
+    #[test]
     fn confinement_holds_against_dots_links_and_longer_names() {
         let folder = std::env::temp_dir().join(format!("dredge-{}", uuid::Uuid::new_v4()));
         std::fs::create_dir_all(folder.join("lake")).unwrap();

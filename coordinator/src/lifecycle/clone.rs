@@ -8,6 +8,7 @@ use super::{CloneTable, files};
 use crate::job::{Job, Planning, identity, now};
 use crate::log::{Definition, Snapshot, features, properties};
 use crate::sql::{IfExists, TableName};
+use dredge_common::storage::encode_url;
 use dredge_common::{Result, deletion, fail, settings};
 use dredge_proto::{Add, JobKind, Operation, Plan, Task};
 use std::collections::HashMap;
@@ -21,7 +22,7 @@ const TASK_FILES: usize = 64;
 fn absolute_files(planning: &Planning, source: &Snapshot, is_s3a: bool) -> Result<Vec<Arc<Add>>> {
     let stores = &planning.session.resources.stores;
     let absolute = |path: &str| -> Result<String> {
-        let url = files::logged_url(&stores.logged(&source.log.root, path)?);
+        let url = encode_url(&files::url(&stores.logged(&source.log.root, path)?));
         // Hadoop knows S3 only by that scheme.
         Ok(if is_s3a { url.replacen("s3://", "s3a://", 1) } else { url })
     };

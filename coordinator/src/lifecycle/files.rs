@@ -1,6 +1,6 @@
 //! A table's files: which of those in its folder are its own, and whether those that it names are there.
 
-use dredge_common::storage::{Entry, Location, decode_path, encode_path};
+use dredge_common::storage::{Entry, Location, decode_path};
 use dredge_common::{Result, deletion, fail};
 use dredge_proto::{Add, Version};
 use dredge_worker::{Resources, side_by_side};
@@ -73,19 +73,6 @@ pub fn real(location: &Location) -> String {
 pub fn url(file: &Location) -> String {
     let address = file.to_string();
     if address.starts_with('/') { format!("file:{address}") } else { address }
-}
-
-/// A file's absolute path, as a log spells it. Spark compares such paths as text, so this encodes exactly
-/// what Java's `URI` does.
-pub fn logged_url(file: &Location) -> String {
-    let mut logged = String::new();
-    for c in url(file).chars() {
-        match "/:@!$&'()*+,;=".contains(c) || !(c.is_ascii() || c.is_control() || c.is_whitespace()) {
-            true => logged.push(c),
-            false => logged += &encode_path(c.encode_utf8(&mut [0; 4])),
-        }
-    }
-    logged
 }
 
 /// Fails if a data file or a deletion vector of some version is gone.

@@ -72,6 +72,15 @@ fn is_portable(plan: &Arc<dyn ExecutionPlan>) -> bool {
     !stays && plan.children().into_iter().all(is_portable)
 }
 
+impl Drop for Engine {
+    /// The tasks of a failed plan can outlive the process, and then never remove DataFusion's spill folder.
+    fn drop(&mut self) {
+        for folder in self.state.runtime_env().disk_manager.temp_dir_paths() {
+            let _ = std::fs::remove_dir_all(folder);
+        }
+    }
+}
+
 impl Engine {
     pub fn new(resources: &Arc<Resources>, settings: &Settings, seat: Option<Arc<Seat>>) -> Result<Self> {
         let mut config = SessionConfig::new()
