@@ -123,11 +123,12 @@ def test_writing(dredge, spark, table, name, expected):
         assert_same(dredge.query(query), rows, statement)
     assert_same(table.rows().select(original.column_names), rows, "by delta-rs")
     # toArrow fails on a null variant in a list.
-    assert_same(pa.Table.from_batches(spark.sql(query)._collect_as_arrow()), rows, "by Spark")
+    batches = spark.sql(query)._collect_as_arrow()
+    assert_same(pa.Table.from_batches(batches) if batches else rows.slice(0, 0), rows, "by Spark")
 
 
-# Each with the version to read from.
-FEEDS = {"cdc-ict-table": 1, "cdf-column-mapping-name-mode-3-7": 1, "cdf-table-with-dv": 1, "checkpoint-cdf-table": 3}
+# Each with the versions to read.
+FEEDS = {"cdc-ict-table": "1", "cdf-column-mapping-name-mode-3-7": "1", "cdf-table-with-dv": "1, 4", "checkpoint-cdf-table": "3"}
 
 
 @pytest.mark.parametrize("name", FEEDS)
@@ -136,3 +137,10 @@ def test_reading_the_change_feed(dredge, spark, table, name, expected):
     spark = spark.newSession()
     spark.conf.set("spark.databricks.delta.vacuum.enforceTimeTravelWithinDeletedFileRetentionDuration", "false")
     assert_same(dredge.query(query), spark.sql(query).toArrow())
+
+
+@pytest.mark.parametrize("name", ["cdf-table-with-dv"])
+def test_an_inline_vector_may_be_padded_with_hashes(dredge, expected):
+    """Version 5 swaps the vector of rows 0 and 5 for one of row 3, which Spark decodes as another row."""
+    changes = dredge.sql("SELECT _commit_version, _change_type, value FROM table_changes('t', 5) ORDER BY 1, 2, 3").rows
+    assert [tuple(row.values()) for row in changes] == [(5, "delete", 3), (5, "insert", 0), (5, "insert", 5), (6, "insert", 3)]

@@ -72,6 +72,7 @@ def answers(ask, wanted):
 
 def asker(spark):
     """Asks in a session of its own."""
+    from py4j.protocol import Py4JJavaError
     from pyspark.errors import PySparkException
 
     spark, done = spark.newSession(), []
@@ -85,7 +86,7 @@ def asker(spark):
             names = [f"c{column}" for column in range(len(frame.columns))]
             rows = frame.toDF(*names).selectExpr(*[f"coalesce(string({name}), 'NULL')" for name in names]).collect()
             return [kind for _, kind in frame.dtypes], rows
-        except PySparkException:
+        except (PySparkException, Py4JJavaError):
             return None
 
     return ask
