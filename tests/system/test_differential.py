@@ -129,5 +129,6 @@ def test_dredge_and_spark_agree(dredge, spark, tmp_path, seed):
     pair, turns = Pair(dredge, spark, record), random.Random(seed)
     pair.create(creation, by_spark="Iceberg" in creation.text or seed % 3 == 2)
     for step in steps:
-        pair.step(step, by_spark=seed % 2 == 1 and turns.random() < SPARKS_SHARE)
+        if not step.only_spark_refuses():
+            pair.step(step, by_spark=seed % 2 == 1 and turns.random() < SPARKS_SHARE)
     pair.check_reads()

@@ -18,6 +18,15 @@ from harness.table import LocalTable
 # Spark's errors that dredge reports with exit 4. Its others are wrong requests, exit 2.
 REFUSED_DATA = re.compile("OVERFLOW|OUT_OF_RANGE|VIOLAT|NOT_NULL|MULTIPLE_SOURCE_ROW|REPLACE_WHERE_MISMATCH")
 
+# Sound statements that only Spark refuses: its error, and what the statement looks like.
+ONLY_SPARK_REFUSES = {
+    "OPTIMIZE_FULL_NOT_SUPPORTED": "OPTIMIZE .* FULL",
+    "MULTIPLE_SOURCE_ROW": "(?!.*WHEN MATCHED).*BY SOURCE.*",
+    "MERGE_UNRESOLVED_EXPRESSION": "MERGE .*= DEFAULT.*",
+    # A check within Spark fails when deletion vectors meet a null-safe key.
+    "did not match any merge clause": "MERGE .* ON t.k <=> s.k .*",
+}
+
 # Steps that only pay on large tables. Without skipping, Spark's rows also owe nothing to statistics.
 SHORTCUTS = {
     "spark.sql.codegen.factoryMode": "NO_CODEGEN",
@@ -39,6 +48,9 @@ class Step:
     message: str
     version: int
 
+    def only_spark_refuses(self):
+        return any(error in self.message and re.fullmatch(form, self.text) for error, form in ONLY_SPARK_REFUSES.items())
+
 
 @contextmanager
 def configured(spark, settings):
@@ -59,6 +71,7 @@ def run(spark, text, settings, table):
         return 0, ""
     except (PySparkException, Py4JJavaError) as error:
         message = str(error).split("JVM stacktrace")[0].split("\n\tat ")[0]
+        message += "".join(re.findall(r"\nCaused by: .*", str(error)))
         return 4 if REFUSED_DATA.search(message) else 2, message[:600]
 
 
