@@ -1,6 +1,6 @@
 """Measures what a second worker gains, what a cluster costs beside the in-process runner, and what a star join reads.
 
-It needs two idle cores, about six minutes and 20 GB of disk. Each worker has one thread and is pinned to a core of
+It needs two idle cores, about ten minutes and 20 GB of disk. Each worker has one thread and is pinned to a core of
 its own; the coordinator, the client and the in-process runner share both. The speed-up is judged on every job. The
 cost is judged on `long-merge`, which is `merge` on so many copies of the table that it takes a minute in the
 process. The exit code is 1 if a target is missed.
@@ -83,6 +83,13 @@ def runner(dredge: Path, cores: list[int], workers: int) -> Iterator[list[str]]:
         yield ["--coordinator", url]
 
 
+def report(name: str, seconds: list[float], most_cost: float) -> bool:
+    local, one, two = seconds
+    is_met = one / two >= SPEEDUP_TARGET and two / local - 1 <= most_cost
+    print(f"{name:12} {local:9.1f}s {one:9.1f}s {two:9.1f}s {one / two:8.2f}x {two / local - 1:+7.0%}  {verdict(is_met)}", flush=True)
+    return is_met
+
+
 def scaling(original: Warehouse, cores: list[int], name: str, rows: int) -> bool:
     """Prints the times of one job, and returns whether the second worker gains enough."""
     sql, table = JOBS[name]
@@ -94,10 +101,7 @@ def scaling(original: Warehouse, cores: list[int], name: str, rows: int) -> bool
             checksums.append(warehouse.checksum(table))
     if any(checksum != checksums[0] for checksum in checksums):
         sys.exit(f"the runners left different rows: {sql}")
-    local, one, two = seconds
-    is_met = one / two >= SPEEDUP_TARGET
-    print(f"{name:12} {local:9.1f}s {one:9.1f}s {two:9.1f}s {one / two:8.2f}x {two / local - 1:+7.0%}  {verdict(is_met)}", flush=True)
-    return is_met
+    return report(name, seconds, math.inf)
 
 
 def multiply(warehouse: Warehouse, copies: int) -> None:
@@ -111,26 +115,20 @@ def multiply(warehouse: Warehouse, copies: int) -> None:
 
 
 def long_merge(original: Warehouse, cores: list[int], rows: int, wanted_seconds: float) -> bool:
-    """Prints the times of a long job, and returns whether the cluster costs little enough."""
+    """Prints the times of a long job, and returns whether the second worker gains enough and the cluster costs little enough."""
     sql = JOBS["merge"][0].format(rows=rows)
     with original.copy() as warehouse:
         copies = math.ceil(wanted_seconds / warehouse.run(sql, ["--threads", "2"])[0])
     seconds, totals = [], []
-    for workers in (0, 2):
+    for workers in range(3):
         with original.copy() as warehouse:
             multiply(warehouse, copies)
             with runner(original.dredge, cores, workers) as flags:
                 seconds.append(warehouse.run(sql, flags)[0])
             totals.append(warehouse.run(TOTALS, [])[1])
-    if totals[0] != totals[1]:
+    if any(total != totals[0] for total in totals):
         sys.exit(f"the runners left different rows: {sql}")
-    local, two = seconds
-    is_met = two / local - 1 <= COST_TARGET
-    print(
-        f"{'long-merge':12} {local:9.1f}s {'':10} {two:9.1f}s {'':9} {two / local - 1:+7.0%}  {verdict(is_met)}, {copies} copies",
-        flush=True,
-    )
-    return is_met
+    return report("long-merge", seconds, COST_TARGET)
 
 
 def star(original: Warehouse, cores: list[int], rows: int) -> bool:
