@@ -1,7 +1,7 @@
 //! Joins small files. A row group that is already a good size is copied; small ones, and those with
 //! deleted rows, are decoded and encoded together, so that readers come out faster.
 
-use crate::read::{DataFile, Group, Prefetch, Rows};
+use crate::read::{DataFile, Group, Prefetch};
 use crate::resources::{one_ahead, side_by_side};
 use crate::write::{Chunks, RollingWriter, Target};
 use dredge_common::Result;
@@ -77,7 +77,7 @@ fn write(target: &Target, writer: &mut RollingWriter, files: &[Arc<DataFile>]) -
         let groups =
             run.iter().map(|(file, index, _)| Group::fetch(file, *index, stored)).collect::<Result<Vec<_>>>()?;
         let rows = groups.iter().map(Group::live_rows).sum();
-        writer.encode(rows, |encoder| groups.iter().try_for_each(|group| encoder.write_all(group, Rows::Live)))?;
+        writer.encode(rows, |encoder| groups.iter().try_for_each(|group| encoder.join(group)))?;
         control.advance(run.iter().map(|(.., bytes)| bytes).sum());
     }
     Ok(())

@@ -20,12 +20,12 @@ pub mod write;
 pub use resources::{Resources, heaviest_first, side_by_side};
 
 use dredge_common::{Error, Result};
-use dredge_proto::{Outcome, Output, Task};
+use dredge_proto::{Output, Task};
 use std::sync::Arc;
 use write::Target;
 
-/// Runs a task that needs no query. On failure it leaves no file behind.
-pub fn run_task(resources: &Arc<Resources>, output: &Output, task: &Task) -> Result<Outcome> {
+/// Runs a task that needs no query. Its files go with the result, unless that is finished.
+fn run_task(resources: &Arc<Resources>, output: &Output, task: &Task) -> Result<Target> {
     let target = Target::new(resources, output)?;
     match task {
         Task::Compact { files, tag } => compact::run(&target, files, tag)?,
@@ -35,5 +35,5 @@ pub fn run_task(resources: &Arc<Resources>, output: &Output, task: &Task) -> Res
         Task::Copy { files } => write::copy(&target, files)?,
         Task::Query { .. } => return Err(Error::internal("a query task has no input")),
     }
-    Ok(target.finish())
+    Ok(target)
 }

@@ -3,9 +3,9 @@
 use crate::Resources;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::DataType;
-use arrow::ipc::reader::StreamReader;
+use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use dredge_common::Result;
 use dredge_proto::StoredRows;
 use std::sync::Arc;
@@ -65,8 +65,12 @@ pub fn encode(batches: &[RecordBatch], bytes: &mut Vec<u8>) -> Result<()> {
     Ok(writer.finish()?)
 }
 
+/// The batches keep the stream's bytes, and copy none.
 pub fn decode(stream: Bytes) -> Result<Vec<RecordBatch>> {
-    Ok(StreamReader::try_new(stream.reader(), None)?.collect::<Result<_, _>>()?)
+    let (mut decoder, mut rest) = (StreamDecoder::new(), stream.into());
+    let batches = std::iter::from_fn(|| decoder.decode(&mut rest).transpose()).collect::<Result<_, _>>()?;
+    decoder.finish()?;
+    Ok(batches)
 }
 
 /// Reads one part at a time.

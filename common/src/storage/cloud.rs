@@ -12,7 +12,10 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::limit::LimitStore;
 use object_store::path::Path;
-use object_store::{BackoffConfig, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use object_store::{
+    BackoffConfig, GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutPayload, PutPayloadMut,
+    RetryConfig,
+};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -127,14 +130,23 @@ fn azure() -> MicrosoftAzureBuilder {
 }
 
 async fn get_in_parts(store: Arc<dyn ObjectStore>, path: Path, range: Range<u64>) -> StoreResult<Bytes> {
-    let starts = range.clone().step_by(PART_BYTES);
-    let parts = starts.map(|start| store.get_range(&path, start..range.end.min(start + PART_BYTES as u64)));
-    let mut parts = futures::future::try_join_all(parts).await?;
-    let bytes = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
-    if bytes.len() as u64 != range.end - range.start {
-        return Err(object_store::Error::Generic { store: "read", source: "it is corrupt: it ends too early".into() });
+    let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+    let mut parts = Vec::new();
+    for (room, start) in bytes.chunks_mut(PART_BYTES).zip(range.step_by(PART_BYTES)) {
+        parts.push(get_into(room, &*store, &path, start));
     }
-    Ok(bytes)
+    futures::future::try_join_all(parts).await?;
+    Ok(bytes.into())
+}
+
+async fn get_into(mut room: &mut [u8], store: &dyn ObjectStore, path: &Path, start: u64) -> StoreResult<()> {
+    let corrupt = || object_store::Error::Generic { store: "read", source: "it is corrupt: it ends too early".into() };
+    let options = GetOptions::new().with_range(Some(start..start + room.len() as u64));
+    let mut body = store.get_opts(path, options).await?.into_stream();
+    while let Some(piece) = body.try_next().await? {
+        room.split_off_mut(..piece.len()).ok_or_else(corrupt)?.copy_from_slice(&piece);
+    }
+    if room.is_empty() { Ok(()) } else { Err(corrupt()) }
 }
 
 fn entry(name: &str, object: &object_store::ObjectMeta) -> Entry {
@@ -222,7 +234,7 @@ impl Storage for Cloud {
 
     fn upload(&self, key: &str) -> Result<Box<dyn Upload>> {
         let (cloud, key) = (self.clone(), key.into());
-        Ok(Box::new(Parts { cloud, key, buffer: Vec::new(), upload: None, sending: VecDeque::new() }))
+        Ok(Box::new(Parts { cloud, key, buffer: empty_part(), upload: None, sending: VecDeque::new() }))
     }
 
     fn delete(&self, keys: &[String]) -> Result<()> {
@@ -268,12 +280,21 @@ impl Storage for Cloud {
 struct Parts {
     cloud: Cloud,
     key: String,
-    buffer: Vec<u8>,
+    buffer: PutPayloadMut,
     upload: Option<Box<dyn MultipartUpload>>,
     sending: VecDeque<JoinHandle<StoreResult<()>>>,
 }
 
+/// It grows in blocks, so that nothing is moved.
+fn empty_part() -> PutPayloadMut {
+    PutPayloadMut::new().with_block_size(256 << 10)
+}
+
 impl Parts {
+    fn take_part(&mut self) -> PutPayload {
+        std::mem::replace(&mut self.buffer, empty_part()).freeze()
+    }
+
     fn send(&mut self) -> Result<()> {
         let mut upload = match self.upload.take() {
             Some(upload) => upload,
@@ -281,7 +302,8 @@ impl Parts {
                 self.cloud.call("write", &self.key, |store, path| async move { store.put_multipart(&path).await })?
             }
         };
-        self.sending.push_back(self.cloud.runtime.spawn(upload.put_part(std::mem::take(&mut self.buffer).into())));
+        let sending = upload.put_part(self.take_part());
+        self.sending.push_back(self.cloud.runtime.spawn(sending));
         self.upload = Some(upload);
         self.wait_until(PARTS_IN_FLIGHT)
     }
@@ -299,9 +321,9 @@ impl Parts {
 impl std::io::Write for Parts {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         // Some stores insist on parts of equal size.
-        let taken = bytes.len().min(PART_BYTES - self.buffer.len());
+        let taken = bytes.len().min(PART_BYTES - self.buffer.content_length());
         self.buffer.extend_from_slice(&bytes[..taken]);
-        if self.buffer.len() == PART_BYTES {
+        if self.buffer.content_length() == PART_BYTES {
             self.send()?;
         }
         Ok(taken)
@@ -315,7 +337,9 @@ impl std::io::Write for Parts {
 impl Upload for Parts {
     fn finish(mut self: Box<Self>) -> Result<()> {
         if self.upload.is_none() {
-            return self.cloud.put(&self.key, std::mem::take(&mut self.buffer).into());
+            let whole = self.take_part();
+            let put = |store: Arc<dyn ObjectStore>, path| async move { store.put(&path, whole).await.map(drop) };
+            return self.cloud.call("write", &self.key, put);
         }
         if !self.buffer.is_empty() {
             self.send()?;

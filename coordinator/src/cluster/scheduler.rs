@@ -16,17 +16,21 @@ use dredge_worker::Resources;
 use dredge_worker::node::Codec;
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
+use tokio::sync::Notify;
 
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Scheduler {
     pub ballista: SchedulerServer<LogicalPlanNode, PhysicalPlanNode>,
+    /// Wakes the polls of idle workers.
+    pub new_work: Arc<Notify>,
     roster: Roster,
 }
 
 impl Scheduler {
     pub async fn start(resources: Arc<Resources>) -> Result<Arc<Self>> {
-        let roster = Roster::default();
+        let (roster, new_work) = (Roster::default(), Arc::new(Notify::new()));
+        let waker = new_work.clone();
         let config = SchedulerConfig {
             scheduling_policy: TaskSchedulingPolicy::PullStaged,
             task_distribution: TaskDistributionPolicy::Custom(Arc::new(Fairness::new(&roster))),
@@ -39,6 +43,7 @@ impl Scheduler {
             finished_job_data_clean_up_interval_seconds: 0,
             finished_job_state_clean_up_interval_seconds: 5,
             override_physical_codec: Some(Arc::new(Codec::new(move |_| resources.clone()))),
+            on_work_available: Some(Arc::new(move |_| waker.notify_waiters())),
             ..SchedulerConfig::default()
         };
         let builder = Arc::new(ballista_core::utils::default_session_builder);
@@ -50,7 +55,7 @@ impl Scheduler {
         let ballista = ballista_scheduler::scheduler_process::create_scheduler(cluster, Arc::new(config))
             .await
             .map_err(Error::internal)?;
-        let scheduler = Arc::new(Self { ballista, roster });
+        let scheduler = Arc::new(Self { ballista, new_work, roster });
         tokio::spawn(scheduler.clone().sweep());
         Ok(scheduler)
     }

@@ -1,7 +1,7 @@
 //! What statements and their tasks log.
 
 use super::{Identity, JobResult};
-use dredge_common::Result;
+use dredge_common::Error;
 use dredge_common::storage::Location;
 use dredge_proto::Outcome;
 use std::collections::HashMap;
@@ -36,7 +36,7 @@ impl Tasks {
         tracing::debug!(task_id, "task started");
     }
 
-    pub fn ended(&mut self, task_id: usize, outcome: &Result<Outcome>) {
+    pub fn ended(&mut self, task_id: usize, outcome: Result<&Outcome, &Error>) {
         let seconds = self.0.remove(&task_id).map(|start| start.elapsed().as_secs_f64());
         match outcome {
             Ok(outcome) => tracing::info!(task_id, seconds, files = outcome.written.len(), "task done"),

@@ -13,6 +13,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+/// By task.
+type Outcomes = BTreeMap<usize, Outcome>;
+
 /// Told of outcomes as they come.
 pub trait Listener {
     fn accept(&mut self, task: usize, outcome: Outcome);
@@ -30,6 +33,24 @@ pub fn input_bytes(plan: &Plan, task: &Task) -> u64 {
     }
 }
 
+/// How many of the pending tasks a worker gets at once, to run one after another.
+///
+/// Whatever Ballista hands out costs the coordinator the same few milliseconds, so the larger the cluster, the
+/// longer the series. They shorten towards the end of a job, so that all workers finish together.
+fn series_length(plan: &Plan, pending: &VecDeque<usize>, slots: usize) -> usize {
+    const SLOTS_PER_STEP: usize = 128;
+    // A failure repeats a whole series, and it has one `--task-timeout`.
+    const MOST_TASKS: usize = 16;
+    const MOST_BYTES: u64 = 4 << 30;
+    let most = (slots / SLOTS_PER_STEP).min(pending.len().div_ceil(2 * slots)).min(MOST_TASKS);
+    let mut bytes = 0;
+    let fits = |task: &&Task| {
+        bytes += input_bytes(plan, task);
+        bytes <= MOST_BYTES && !matches!(task, Task::Query { .. } | Task::Insert { .. })
+    };
+    pending.iter().take(most).map(|number| &plan.tasks[*number]).take_while(fits).count().max(1)
+}
+
 pub struct Runner<'a> {
     pub engine: &'a Engine,
     /// How many tasks may run at once.
@@ -39,10 +60,9 @@ pub struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// How much of the memory for tasks a task claims. The others stream, and claim none.
+    /// How much of this process's memory for tasks a task claims. The others stream, and claim none.
     fn claim(&self, plan: &Plan, task: &Task) -> f64 {
         match task {
-            _ if self.engine.seat.is_some() => 0.0,
             Task::Cluster { .. } => {
                 input_bytes(plan, task) as f64 / crate::optimize::cube_bytes(&self.engine.resources) as f64
             }
@@ -67,25 +87,34 @@ impl Runner<'_> {
         })
     }
 
-    fn start(&self, plan: &Plan, number: usize) -> Result<impl Future<Output = Result<Outcome>> + use<>> {
+    /// Starts a series of tasks, of which a query is always alone.
+    fn start(&self, plan: &Plan, series: &[usize]) -> Result<impl Future<Output = Result<Outcomes>> + use<>> {
         let resources = &self.engine.resources;
-        let node = match &plan.tasks[number] {
-            Task::Query { slice, change_feed } => {
+        let tasks: Vec<(usize, &Task)> = series.iter().map(|&number| (number, &plan.tasks[number])).collect();
+        let mut all = Outcomes::new();
+        let node = match tasks[0] {
+            (number, Task::Query { slice, change_feed }) => {
+                all.insert(number, Outcome::default());
                 node::write(resources, &plan.output, number, *change_feed, self.rows(plan, *slice)?)?
             }
-            task => node::tasks(resources, &plan.output, &[(number, task)])?,
+            _ => node::tasks(resources, &plan.output, &tasks)?,
         };
+        let expected = series.len();
         let (batches, root) = (self.engine.stream(node)?, resources.stores.locate(&plan.output.layout.root)?);
         Ok(async move {
             // A query may have several writers. All are heard out, so that no file goes unnoticed.
-            let (mut all, mut result) = (Outcome::default(), Ok(()));
+            let mut result = Ok(());
             for batch in batches.collect::<Vec<_>>().await {
                 let reports = batch.map_err(Error::from).and_then(|batch| node::reports(&batch));
-                result =
-                    result.and(reports.map(|reports| reports.into_iter().for_each(|(_, outcome)| all.absorb(outcome))));
+                let absorb = |(number, outcome)| all.entry(number).or_default().absorb(outcome);
+                result = result.and(reports.map(|reports| reports.into_iter().for_each(absorb)));
             }
-            if result.is_err() && !all.written.is_empty() {
-                let _ = tokio::task::block_in_place(|| root.delete(&all.written));
+            if result.is_ok() && all.len() != expected {
+                result = Err(Error::internal("a task ended without a report"));
+            }
+            let written = || all.values().flat_map(|outcome| outcome.written.clone());
+            if result.is_err() && written().next().is_some() {
+                let _ = tokio::task::block_in_place(|| root.delete(&written().collect::<Vec<_>>()));
             }
             result.map(|()| all)
         })
@@ -96,34 +125,40 @@ impl Runner<'_> {
         let mut tasks = Tasks::default();
         let mut pending = VecDeque::from(pending);
         let (sender, receiver) = channel();
+        // The claim of each series, by its first task.
         let mut running: BTreeMap<usize, f64> = BTreeMap::new();
+        let mut left = pending.len();
         let mut result = Ok(());
         loop {
-            while let Some(&number) = pending.front().filter(|_| result.is_ok() && running.len() < (self.slots)()) {
+            let slots = (self.slots)();
+            while let Some(&number) = pending.front().filter(|_| result.is_ok() && running.len() < slots) {
                 let claim = self.claim(plan, &plan.tasks[number]);
-                if !running.is_empty() && running.values().sum::<f64>() + claim > 1.0 {
+                if self.engine.seat.is_none() && !running.is_empty() && running.values().sum::<f64>() + claim > 1.0 {
                     break;
                 }
-                pending.pop_front();
-                result = self.engine.resources.control.check().and_then(|()| self.start(plan, number)).map(|task| {
+                let length = if self.engine.seat.is_some() { series_length(plan, &pending, slots) } else { 1 };
+                let series: Vec<usize> = pending.drain(..length).collect();
+                result = self.engine.resources.control.check().and_then(|()| self.start(plan, &series)).map(|task| {
                     let (sender, runtime) = (sender.clone(), &self.engine.runtime);
                     let task = runtime.spawn(task);
+                    series.iter().for_each(|number| tasks.started(*number));
                     runtime.spawn(async move {
-                        sender.send((number, task.await.map_err(Error::internal).flatten())).is_ok()
+                        sender.send((series, task.await.map_err(Error::internal).flatten())).is_ok()
                     });
                     running.insert(number, claim);
-                    tasks.started(number);
                 });
             }
-            self.engine.resources.control.set_tasks_left(pending.len() + running.len());
+            self.engine.resources.control.set_tasks_left(left);
             if running.is_empty() {
                 return result;
             }
             match receiver.recv_timeout(Duration::from_millis(100)) {
-                Ok((number, outcome)) => {
-                    running.remove(&number);
-                    tasks.ended(number, &outcome);
-                    result = result.and(outcome.map(|outcome| listener.accept(number, outcome)));
+                Ok((series, outcomes)) => {
+                    running.remove(&series[0]);
+                    left -= series.len();
+                    series.iter().for_each(|task| tasks.ended(*task, outcomes.as_ref().map(|all| &all[task])));
+                    let accept = |(task, outcome)| listener.accept(task, outcome);
+                    result = result.and(outcomes.map(|all| all.into_iter().for_each(accept)));
                 }
                 Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}
             }

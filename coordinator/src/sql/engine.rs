@@ -18,8 +18,8 @@ use datafusion::prelude::SessionConfig;
 use dredge_common::settings::Settings;
 use dredge_common::{Error, Result};
 use dredge_worker::Resources;
-use dredge_worker::node::DredgeExec;
 use dredge_worker::node::join::{LEFT, may_copy};
+use dredge_worker::node::{DredgeExec, group_in_runs};
 use futures::StreamExt;
 use std::sync::{Arc, OnceLock};
 use tokio::runtime::{Handle, Runtime};
@@ -149,7 +149,7 @@ impl Engine {
                 let plan = self.joins.for_cluster(plan, self.state.config().target_partitions())?;
                 Ok(seat.clone().stream(plan, &state))
             }
-            _ => Ok(execute_stream(plan, state.task_ctx())?),
+            _ => Ok(execute_stream(group_in_runs(plan, &self.resources)?, state.task_ctx())?),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Turns key values of any orderable type into numbers in the same order. Null comes first.
 
 use super::Source;
-use super::tiles::Sample;
+use super::tiles::{Sample, Tiling};
 use crate::read::{Group, Rows};
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::*;
@@ -9,6 +9,7 @@ use arrow::row::{OwnedRow, RowConverter, SortField};
 use dredge_common::schema::Shape;
 use dredge_common::{Error, Result};
 use dredge_proto::ColumnPath;
+use foldhash::HashSet;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 
@@ -16,8 +17,9 @@ struct Key {
     column: usize,
     /// The struct fields that lead from the column to the key.
     below: Vec<String>,
-    /// For types that do not fit a number: the sample's distinct values, in order.
-    ladder: Option<(RowConverter, Vec<OwnedRow>)>,
+    /// For types that do not fit a number: some values in order, with their ranks. Those are even, and
+    /// any other value ranks one above the step below it.
+    ladder: Option<(RowConverter, Vec<(OwnedRow, u64)>)>,
 }
 
 pub struct Keys(Vec<Key>);
@@ -60,7 +62,10 @@ impl Key {
 
     fn ranks(&self, values: &ArrayRef) -> Result<Vec<u64>> {
         let Some((converter, ladder)) = &self.ladder else { return Ok(direct(values).unwrap_or_default()) };
-        let rank = |row| ladder.partition_point(|step| step.row() <= row) as u64;
+        let rank = |row| {
+            let below = ladder[..ladder.partition_point(|(step, _)| step.row() <= row)].last();
+            below.map_or(0, |(step, rank)| rank + u64::from(step.row() != row))
+        };
         let rows = converter.convert_columns(std::slice::from_ref(values))?;
         Ok(rows.iter().map(rank).collect())
     }
@@ -74,7 +79,7 @@ impl Key {
         }
         ladder.par_sort_unstable();
         ladder.dedup();
-        self.ladder = Some((converter, ladder));
+        self.ladder = Some((converter, ladder.into_iter().zip((2..).step_by(2)).collect()));
         Ok(())
     }
 }
@@ -109,6 +114,15 @@ impl Keys {
             first_row += count;
         }
         Ok((keys, sample))
+    }
+
+    /// Forgets the values that no tile is cut at, which makes ranking quick and changes no row's tile.
+    pub fn narrow_to(&mut self, tiling: &Tiling) {
+        let mut cuts = vec![HashSet::default(); self.0.len()];
+        tiling.note_cuts(&mut cuts);
+        for (key, cuts) in self.0.iter_mut().zip(cuts) {
+            key.ladder.iter_mut().for_each(|(_, ladder)| ladder.retain(|(_, rank)| cuts.contains(rank)));
+        }
     }
 
     pub fn columns(&self) -> Vec<usize> {

@@ -81,9 +81,10 @@ fn encode_tiles(
     let groups_in_all = rows.div_ceil(GROUP_ROWS as u64).max(stored_bytes(stored).div_ceil(GROUP_BYTES));
     let groups_per_file = (groups_in_all as usize).div_ceil(outputs).max(1);
     let tiles = outputs * groups_per_file;
-    let (keys, sample) =
+    let (mut keys, sample) =
         Keys::sampled(&target.table.shape, sources, by, (tiles * 1024).clamp(1 << 14, 1 << 20) as f64 / rows as f64)?;
     let tiling = Tiling::new(&sample, outputs, groups_per_file);
+    keys.narrow_to(&tiling);
     let first_rows = sources.iter().scan(0, |next, (file, index)| {
         let rows = file.positions(*index);
         Some(std::mem::replace(next, *next + rows.end - rows.start))

@@ -5,6 +5,8 @@
 //! `n^(1 - 1/d)` tiles, which is the least possible; a Z curve cut into `n` pieces does clearly worse,
 //! because its pieces are not boxes.
 
+use foldhash::HashSet;
+
 /// Some rows: their ranks by key, and their numbers.
 #[derive(Default)]
 pub struct Sample {
@@ -61,6 +63,14 @@ impl Tiling {
             Self::cut(sample, &mut members[start(slab)..start(slab + 1)], key + 1, inner, fill)
         };
         Self::Cut { key, bounds, slabs: (0..count).map(slab).collect() }
+    }
+
+    /// Adds, for each key, the ranks that rows are compared with.
+    pub fn note_cuts(&self, cuts: &mut [HashSet<u64>]) {
+        let Self::Cut { key, bounds, slabs } = self else { return };
+        cuts[*key].extend(bounds.iter().map(|bound| bound.0));
+        cuts[(key + 1) % cuts.len()].extend(bounds.iter().map(|bound| bound.1));
+        slabs.iter().for_each(|slab| slab.note_cuts(cuts));
     }
 
     /// The tile of each of some consecutive rows.

@@ -6,7 +6,9 @@
 
 mod changes;
 mod codec;
+mod group;
 pub mod join;
+mod runs;
 mod scan;
 mod shares;
 mod shelf;
@@ -15,6 +17,7 @@ mod task;
 
 pub use changes::{Ambiguity, ChangeRules, Collected, Collector};
 pub use codec::Codec;
+pub use group::group_in_runs;
 pub use scan::conformed;
 pub use shelf::{Shelf, Store, put_rows};
 pub use spool::{KeyRanges, Spool, Spooled};
@@ -52,7 +55,7 @@ enum Work {
     Scan { scan: Arc<Scan>, schema: Vec<u8>, rows: usize, bytes: usize },
     /// The child holds ranges of row numbers. Without its column, a batch is just a count.
     Range { start: i64, step: i64, rows: usize, has_column: bool },
-    /// The child holds numbered tasks, and each gives one report.
+    /// The child holds a list of numbered tasks, and each gives one report.
     Tasks(Arc<Output>),
     /// The child is the query of task `number`, and each of its partitions gives one report.
     Write { output: Arc<Output>, number: usize, change_feed: bool },
@@ -101,10 +104,9 @@ pub fn range(
     )
 }
 
-/// Runs each of some numbered tasks as a partition.
+/// Runs numbered tasks one after another, and gives all their reports in one batch.
 pub fn tasks(resources: &Arc<Resources>, output: &Output, tasks: &[(usize, &Task)]) -> Result<Plan> {
-    let partitions: Vec<Vec<_>> = tasks.iter().map(|task| vec![task]).collect();
-    DredgeExec::plan(Work::Tasks(Arc::new(output.clone())), json_source(&partitions)?, resources)
+    DredgeExec::plan(Work::Tasks(Arc::new(output.clone())), json_source(&[vec![tasks]])?, resources)
 }
 
 /// Writes the rows of a query, as task `number`.
@@ -291,7 +293,7 @@ impl ExecutionPlan for DredgeExec {
                 json_stream(input).map_ok(batches).try_flatten().boxed()
             }
             Work::Tasks(output) => {
-                json_stream(input).and_then(move |task| task::run(resources.clone(), output.clone(), task)).boxed()
+                json_stream(input).and_then(move |tasks| task::run(resources.clone(), output.clone(), tasks)).boxed()
             }
             Work::Stored { columns, .. } => scan::stored(resources, self.schema(), columns, input).boxed(),
             Work::Write { output, number, change_feed } => {

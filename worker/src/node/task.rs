@@ -19,8 +19,14 @@ pub fn reports(batch: &RecordBatch) -> Result<Vec<Report>> {
     json_items(batch)
 }
 
-pub async fn run(resources: Arc<Resources>, output: Arc<Output>, (number, task): (usize, Task)) -> Result<RecordBatch> {
-    json_batch(&[(number, blocking(move || crate::run_task(&resources, &output, &task)).await?)])
+/// Runs tasks one after another. If one fails, none leaves a file behind.
+pub async fn run(resources: Arc<Resources>, output: Arc<Output>, tasks: Vec<(usize, Task)>) -> Result<RecordBatch> {
+    blocking(move || {
+        let done = tasks.iter().map(|(number, task)| Ok((*number, crate::run_task(&resources, &output, task)?)));
+        let done = done.collect::<Result<Vec<_>>>()?;
+        json_batch::<Report>(&done.into_iter().map(|(number, target)| (number, target.finish())).collect::<Vec<_>>())
+    })
+    .await
 }
 
 /// The one batch that a partition gives. An error of its input goes on unchanged: Ballista mends a

@@ -170,6 +170,11 @@ impl Group {
         Ok(array.unwrap_or_else(|| new_null_array(self.file.table.shape.columns[column].physical.data_type(), 0)))
     }
 
+    /// One for each leaf of a column.
+    pub fn stored(&self, column: usize) -> &[ColumnChunkMetaData] {
+        &self.file.group_metadata(self.index).columns()[self.file.leaves(column)]
+    }
+
     /// A column's chunks, described for a file whose leaves for that column are `wanted`; `None` if
     /// the stored bytes would mean something else there.
     pub fn chunks_as(&self, column: usize, wanted: &[ColumnDescPtr]) -> Result<Option<Vec<ColumnCloseResult>>> {
@@ -181,7 +186,7 @@ impl Group {
         if types != leaf_types(ours.physical.data_type()) || recalendared {
             return Ok(None);
         }
-        let chunks = &file.group_metadata(self.index).columns()[file.leaves(column)];
+        let chunks = self.stored(column);
         let by_id = file.table.shape.mapping == Mapping::Id;
         if !chunks.iter().zip(wanted).all(|(chunk, wanted)| pages::same_form(chunk, wanted, by_id)) {
             return Ok(None);

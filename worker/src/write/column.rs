@@ -2,7 +2,7 @@
 
 use super::Target;
 use super::encoding::{self, Choice};
-use super::flat::{FlatEncoder, Pages};
+use super::flat::{FlatEncoder, Pages, StoredPages};
 use crate::read::{Group, Pieces, Rows};
 use crate::rows::array_weight;
 use arrow::array::{ArrayRef, AsArray};
@@ -170,6 +170,21 @@ impl<'t> ColumnEncoder<'t> {
 
     pub fn write_all(&mut self, group: &Group, rows: Rows) -> Result<()> {
         group.decode(self.column, rows, group.batch_rows(16 << 10))?.try_for_each(|array| self.write(&array?))
+    }
+
+    /// Adds the live rows of a small group. Text that is stored just as it would be encoded is copied.
+    pub fn join(&mut self, group: &Group) -> Result<()> {
+        if let Some(FlatEncoder::Text(text)) = &mut self.flat
+            && group.deleted.is_empty()
+            && group.stored(self.column).first().is_some_and(|chunk| text.can_adopt(chunk))
+            && let Some([chunk]) = group.chunks_as(self.column, self.target.leaves(self.column))?.as_deref()
+            && let Some(pages) = StoredPages::of(chunk, &group.pieces)
+        {
+            self.raw_bytes += pages.uncompressed_bytes;
+            self.target.outcome().bytes_copied += chunk.bytes_written;
+            return text.adopt(pages);
+        }
+        self.write_all(group, Rows::Live)
     }
 
     /// Chooses the encodings, if that is still to do, and encodes the rows held for it.

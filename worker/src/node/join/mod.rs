@@ -6,7 +6,6 @@
 //! node promises no partitioning and no order.
 
 mod layout;
-mod runs;
 mod spill;
 
 pub use layout::Limits;

@@ -2,30 +2,20 @@
 //! runs on disk, and each pair of runs is joined in the same way. The rows of a single key cannot be
 //! dealt out, so they are hashed a part at a time.
 
-use super::runs::{Dealer, Run};
 use super::{JoinOptions, LEFT, RIGHT, keys, may_copy, title};
 use crate::node::Plan;
+use crate::node::runs::{Batches, Dealer, Run, cost, fed, pool_bytes};
 use crate::rows;
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
 use datafusion::common::{NullEquality, Result};
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryReservation};
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use dredge_common::fail;
-use futures::stream::{self, BoxStream, Peekable};
+use futures::stream::{self, Peekable};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
-
-pub type Batches = BoxStream<'static, Result<RecordBatch>>;
-
-/// What hashing a batch takes: its rows, part of the copy that joins them up, and the table.
-pub fn cost(batch: &RecordBatch) -> usize {
-    rows::weight(batch) * 3 / 2 + 32 * batch.num_rows()
-}
 
 /// A join whose inputs have been seen to.
 pub enum Prepared {
@@ -44,27 +34,6 @@ struct Held {
     batches: Vec<RecordBatch>,
     memory: MemoryReservation,
     is_whole: bool,
-}
-
-/// Gives a running stream to a plan, once.
-struct Feed(SchemaRef, Mutex<Option<Batches>>);
-
-impl std::fmt::Debug for Feed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("a side of a join")
-    }
-}
-
-impl PartitionStream for Feed {
-    fn schema(&self) -> &SchemaRef {
-        &self.0
-    }
-
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let spent = || stream::iter([Err(dredge_common::Error::internal("a join ran twice").into())]).boxed();
-        let batches = self.1.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_else(spent);
-        Box::pin(RecordBatchStreamAdapter::new(self.0.clone(), batches))
-    }
 }
 
 #[derive(Clone)]
@@ -100,8 +69,8 @@ impl Joiner {
         let nulls_match = self.join.null_equality == NullEquality::NullEqualsNull;
         let dealer = |side| Dealer::new(&self.options.resources, keys(&self.join, side), nulls_match, round);
         drop(held.memory);
-        let built = dealer(side)?.deal(stream::iter(held.batches).map(Ok).chain(build).boxed()).await?;
-        let probed = dealer(1 - side)?.deal(stream::select_all(probes).boxed()).await?;
+        let built = dealer(side).deal(vec![stream::iter(held.batches).map(Ok).chain(build).boxed()]).await?;
+        let probed = dealer(1 - side).deal(probes).await?;
         let pairs = built.into_iter().zip(probed).filter(|(built, probed)| built.cost + probed.cost > 0);
         let pairs = pairs.map(|(built, probed)| if side == LEFT { [built, probed] } else { [probed, built] });
         Ok(Arc::new(Prepared::Spilled { pairs: Mutex::new(pairs.collect()), round: round + 1 }))
@@ -125,22 +94,15 @@ impl Joiner {
         stream::iter(std::iter::from_fn(next)).flatten().boxed()
     }
 
-    fn pool_bytes(&self) -> usize {
-        match self.context.memory_pool().memory_limit() {
-            MemoryLimit::Finite(bytes) => bytes,
-            _ => usize::MAX / 4,
-        }
-    }
-
     /// What a join may hold however full the pool is, so that it always gets on.
     fn assured_bytes(&self) -> usize {
-        self.pool_bytes() / 8 / self.options.resources.threads
+        pool_bytes(&self.context) / 8 / self.options.resources.threads
     }
 
     /// Takes as many batches as fit, and at least one. Part of the pool is left for the sorts and
     /// aggregates around the join.
     async fn hold(&self, rows: &mut Peekable<Batches>) -> Result<Held> {
-        let (pool, limit) = (self.context.memory_pool(), self.pool_bytes());
+        let (pool, limit) = (self.context.memory_pool(), pool_bytes(&self.context));
         let (memory, mut batches) = (MemoryConsumer::new("a join").register(pool), Vec::new());
         while let Some(mut batch) = rows.try_next().await? {
             if batch.get_array_memory_size() > 4 * rows::weight(&batch) {
@@ -156,12 +118,7 @@ impl Joiner {
     }
 
     fn in_memory(&self, side: usize, held: Held, probes: Vec<Batches>) -> Result<Arc<Prepared>> {
-        let fed = |side: usize, streams: Vec<Batches>| {
-            let schema = [self.join.left(), self.join.right()][side].schema();
-            let feed = |batches| Arc::new(Feed(schema.clone(), Mutex::new(Some(batches)))) as Arc<dyn PartitionStream>;
-            let feeds = streams.into_iter().map(feed).collect();
-            StreamingTableExec::try_new(schema, feeds, None, None, false, None).map(|table| Arc::new(table) as Plan)
-        };
+        let fed = |side: usize, streams| fed([self.join.left(), self.join.right()][side].schema(), streams);
         let mut sides = vec![fed(side, vec![stream::iter(held.batches).map(Ok).boxed()])?, fed(1 - side, probes)?];
         sides.swap(LEFT, side);
         let join = self.join.builder().reset_state().with_partition_mode(PartitionMode::CollectLeft);
@@ -172,7 +129,7 @@ impl Joiner {
 
     fn pair(self, runs: [Run; 2], round: u64) -> Batches {
         let smaller = if runs[RIGHT].cost < runs[LEFT].cost { RIGHT } else { LEFT };
-        if !runs[smaller].is_one_key || runs[smaller].cost <= self.assured_bytes() / 2 {
+        if runs[smaller].has_several_keys || runs[smaller].cost <= self.assured_bytes() / 2 {
             return self.run(smaller, runs[smaller].read(), runs[1 - smaller].read(), round);
         }
         // Each part of one side meets all of the other, which is read again every time.

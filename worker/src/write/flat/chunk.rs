@@ -1,6 +1,7 @@
 //! What a flat column's chunk has whatever its type: definition levels, compression, headers and indexes.
 
 use super::hybrid;
+use super::stored::StoredPages;
 use arrow::buffer::NullBuffer;
 use bytes::{Buf, Bytes};
 use dredge_common::{Error, Result};
@@ -15,6 +16,7 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::mem::discriminant;
 
 const PAGE_ROWS: usize = 20_000;
 
@@ -125,6 +127,10 @@ impl ChunkWriter {
         self.open_rows > 0 || self.closed.is_empty()
     }
 
+    pub fn has_open_rows(&self) -> bool {
+        self.open_rows > 0
+    }
+
     pub fn add_rows(&mut self, rows: usize, nulls: Option<NullBuffer>) {
         if let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) {
             self.levels.resize(self.open_rows, 1);
@@ -172,6 +178,25 @@ impl ChunkWriter {
         self.pages.0.push_back(page);
         self.closed.push(ClosedPage { rows, nulls, encoding, range });
         Ok(())
+    }
+
+    /// Whether a stored chunk's pages can go among ours as they are.
+    pub fn can_adopt(&self, stored: &ColumnChunkMetaData) -> bool {
+        let is_plain =
+            |pages: &PageEncodingStats| (pages.page_type, pages.encoding) == (PageType::DATA_PAGE, Encoding::PLAIN);
+        discriminant(&stored.compression()) == discriminant(&self.compression)
+            && stored.num_values() as usize >= PAGE_ROWS / 10
+            && stored.page_encoding_stats().is_some_and(|kinds| !kinds.is_empty() && kinds.iter().all(is_plain))
+    }
+
+    /// Takes such pages, when none is open. Each gets the `range` of them all.
+    pub fn adopt(&mut self, stored: StoredPages, range: (Vec<u8>, Vec<u8>)) {
+        for (bytes, rows) in stored.pages {
+            self.pages.0.push_back(bytes);
+            let range = Some(range.clone());
+            self.closed.push(ClosedPage { rows, nulls: stored.nulls, encoding: Encoding::PLAIN, range });
+        }
+        self.uncompressed_bytes += stored.uncompressed_bytes;
     }
 
     /// `dictionary` is the body of the dictionary page and its number of entries, which count if a page refers to them.

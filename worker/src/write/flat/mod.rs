@@ -9,11 +9,13 @@ mod delta;
 mod dictionary;
 mod hybrid;
 mod integers;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod text;
 
 pub use chunk::Pages;
+pub use stored::StoredPages;
 
 use super::encoding::{self, Choice};
 use arrow::array::{ArrayRef, AsArray};

@@ -3,11 +3,13 @@
 use super::chunk::{ChunkWriter, Pages};
 use super::dictionary::Dictionary;
 use super::hybrid;
+use super::stored::StoredPages;
 use arrow::array::{Array, StringViewArray};
 use dredge_common::Result;
 use dredge_common::stats::shortened;
 use parquet::basic::Encoding;
 use parquet::column::writer::ColumnCloseResult;
+use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::statistics::{Statistics, ValueStatistics};
 
 const PAGE_BYTES: usize = 256 << 10;
@@ -54,12 +56,15 @@ pub struct TextEncoder {
     plain: Vec<u8>,
     bounds: Bounds,
     text_bytes: usize,
+    /// If so, the length of the text is unknown, and its bounds may have been cut short.
+    has_adopted: bool,
 }
 
 impl TextEncoder {
     pub fn new(chunk: ChunkWriter, uses_dictionary: bool) -> Self {
-        let (last_page, ids, plain, bounds) = Default::default();
-        Self { chunk, dictionary: Dictionary::new(), uses_dictionary, last_page, ids, plain, bounds, text_bytes: 0 }
+        let (last_page, ids, plain, bounds, text_bytes, has_adopted) = Default::default();
+        let dictionary = Dictionary::new();
+        Self { chunk, dictionary, uses_dictionary, last_page, ids, plain, bounds, text_bytes, has_adopted }
     }
 
     pub fn estimated_bytes(&self) -> u64 {
@@ -84,6 +89,21 @@ impl TextEncoder {
                 self.uses_dictionary &= last.is_none();
             }
         }
+        Ok(())
+    }
+
+    /// Not while it has a dictionary, whose smaller pages are worth the work.
+    pub fn can_adopt(&self, stored: &ColumnChunkMetaData) -> bool {
+        !self.uses_dictionary && self.chunk.can_adopt(stored)
+    }
+
+    pub fn adopt(&mut self, stored: StoredPages) -> Result<()> {
+        if self.chunk.has_open_rows() {
+            self.close_page()?;
+        }
+        let range = (bound(&stored.range.0, false), bound(&stored.range.1, true));
+        self.chunk.adopt(stored, range);
+        self.has_adopted = true;
         Ok(())
     }
 
@@ -137,11 +157,13 @@ impl TextEncoder {
         let min = self.chunk.ranges().map(|range| &range.0).min().cloned();
         let max = self.chunk.ranges().map(|range| &range.1).max().cloned();
         let exact = [&min, &max].map(|bound| {
-            bound.as_ref().is_some_and(|text| String::from_utf8_lossy(text).chars().count() < BOUND_CHARS)
+            let is_whole = |text: &Vec<u8>| String::from_utf8_lossy(text).chars().count() < BOUND_CHARS;
+            !self.has_adopted && bound.as_ref().is_some_and(is_whole)
         });
         let statistics =
             ValueStatistics::new(min.map(Into::into), max.map(Into::into), None, Some(self.chunk.nulls()), false);
         let statistics = Statistics::ByteArray(statistics.with_min_is_exact(exact[0]).with_max_is_exact(exact[1]));
-        self.chunk.finish((&self.dictionary.page, self.dictionary.entries()), statistics, Some(self.text_bytes as i64))
+        let text_bytes = (!self.has_adopted).then_some(self.text_bytes as i64);
+        self.chunk.finish((&self.dictionary.page, self.dictionary.entries()), statistics, text_bytes)
     }
 }
