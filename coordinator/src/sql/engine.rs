@@ -105,7 +105,7 @@ impl Engine {
             options.optimizer.hash_join_single_partition_threshold_rows = joins.broadcast_bytes as usize / 80;
         } else if resources.threads <= 4 {
             // With few threads, building one hash table costs less than repartitioning both sides.
-            options.optimizer.hash_join_single_partition_threshold = (resources.memory / 16) as usize;
+            options.optimizer.hash_join_single_partition_threshold = usize::MAX;
         }
         let config = seat.iter().fold(config, |config, seat| seat.configure(config));
         // The rest of the memory is for the writers.

@@ -40,6 +40,12 @@ pub fn convert(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
     Ok(result)
 }
 
+/// Whether no decimal has more digits than this. What lies under a null counts too.
+pub fn fits(decimals: &ArrayRef, precision: u8) -> bool {
+    let limit = 10u128.saturating_pow(precision.into());
+    decimals.as_primitive::<Decimal128Type>().values().iter().all(|units| units.unsigned_abs() < limit)
+}
+
 fn is_unbounded(array: &ArrayRef, row: usize) -> bool {
     array.as_primitive_opt::<Float64Type>().is_some_and(|numbers| !numbers.value(row).is_finite())
         || array.as_primitive_opt::<Float32Type>().is_some_and(|numbers| !numbers.value(row).is_finite())
@@ -122,6 +128,9 @@ fn atoms(array: &ArrayRef, wanted: &DataType, safe: bool) -> Result<ArrayRef> {
                 read_decimal(&text, *precision, *scale)
             });
             Ok(Arc::new(decimals.collect::<PrimitiveArray<Decimal128Type>>().with_data_type(wanted.clone())))
+        }
+        (Decimal128(_, have), Decimal128(precision, scale)) if have == scale && fits(array, *precision) => {
+            Ok(Arc::new(array.as_primitive::<Decimal128Type>().clone().with_data_type(wanted.clone())))
         }
         (Decimal128(..), Boolean) => {
             Ok(Arc::new(BooleanArray::from_unary(array.as_primitive::<Decimal128Type>(), |units| units != 0)))

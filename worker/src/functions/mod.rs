@@ -25,7 +25,7 @@ mod url;
 mod variant;
 pub(crate) mod zone;
 
-pub use cast::{cast, convert};
+pub use cast::{cast, convert, fits};
 pub use lambdas::with_lambdas;
 pub use numbers::with_one_nan;
 pub use types::{is_variant, spark_name, timestamp, wider};

@@ -4,7 +4,8 @@ use super::call::{Call, length, strings};
 use super::cast::cast;
 use super::types::{element, list_of, widest};
 use super::{Gives, INT, Kernel, TEXT, kernel};
-use arrow::array::{Array, ArrayRef, AsArray, Int32Array};
+use arrow::array::{Array, ArrayRef, AsArray, Int32Array, StringViewArray};
+use arrow::buffer::MutableBuffer;
 use arrow::datatypes::DataType;
 use base64::Engine;
 use base64::engine::general_purpose::{GeneralPurpose, NO_PAD, STANDARD};
@@ -17,6 +18,12 @@ pub fn kernels() -> Vec<Kernel> {
         kernel("concat", "any...", Gives::By(concat_type), concat),
         kernel("concat_ws", "text any...", TEXT, concat_ws),
         kernel("initcap", "text", TEXT, initcap),
+        kernel("lower", "text", TEXT, |call| {
+            recase(call, <[u8]>::make_ascii_lowercase, str::make_ascii_lowercase, str::to_lowercase)
+        }),
+        kernel("upper", "text", TEXT, |call| {
+            recase(call, <[u8]>::make_ascii_uppercase, str::make_ascii_uppercase, str::to_uppercase)
+        }),
         kernel("locate", "text text int", INT, locate),
         kernel("lpad", "any int text", Gives::By(pad_type), |call| pad(call, true)),
         kernel("rpad", "any int text", Gives::By(pad_type), |call| pad(call, false)),
@@ -103,6 +110,30 @@ fn concat_ws(call: &Call) -> Result<ArrayRef> {
                 }
                 Some(_) => {}
             }
+        }
+        Ok(true)
+    })
+}
+
+/// Changes the letter case, by the quickest of three ways that serves.
+fn recase(call: &Call, bytes: impl Fn(&mut [u8]), ascii: fn(&mut str), any: fn(&str) -> String) -> Result<ArrayRef> {
+    let texts = call.text(0);
+    let views = texts.array.views();
+    // A view holds a string of up to 12 bytes itself, after a length that is no letter.
+    if views.iter().all(|view| *view as u32 <= 12 && view & u128::from_le_bytes([0x80; 16]) == 0) {
+        let mut changed = MutableBuffer::from(views.to_vec());
+        bytes(changed.as_slice_mut());
+        // SAFETY: the views are as valid as before, since ASCII letters have only become others.
+        let changed = unsafe { StringViewArray::new_unchecked(changed.into(), [], texts.array.nulls().cloned()) };
+        return Ok(Arc::new(changed));
+    }
+    call.each_text(|row, out| {
+        match texts.at(row) {
+            text if text.is_ascii() => {
+                out.push_str(text);
+                ascii(out);
+            }
+            text => *out = any(text),
         }
         Ok(true)
     })

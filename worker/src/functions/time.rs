@@ -145,8 +145,16 @@ fn of_date(call: &Call, part: DatePart, value: impl Fn(NaiveDate) -> i32) -> Res
         return other_part(&call.args[0], part);
     }
     let days = cast(&call.args[0], &DataType::Date32, false)?;
-    let values = days.as_primitive::<Date32Type>().try_unary::<_, Int32Type, Error>(|day| Ok(value(date(day.into())?)));
-    Ok(Arc::new(values?))
+    let days = days.as_primitive::<Date32Type>();
+    let (first, last) = (arrow::compute::min(days).unwrap_or(0), arrow::compute::max(days).unwrap_or(0));
+    let calendar = date(first.into())?.iter_days().take(last.abs_diff(first) as usize + 1);
+    if (last.abs_diff(first) as usize) < days.len() && date(last.into())? < NaiveDate::MAX {
+        // There are fewer days than rows, so each is worked out once.
+        let known: Vec<i32> = calendar.map(value).collect();
+        let look_up = |day: i32| known.get(day.wrapping_sub(first) as usize).copied().unwrap_or(0);
+        return Ok(Arc::new(days.unary::<_, Int32Type>(look_up)));
+    }
+    Ok(Arc::new(days.try_unary::<_, Int32Type, Error>(|day| Ok(value(date(day.into())?)))?))
 }
 
 fn of_clock(call: &Call, part: DatePart, unit: i64, count: i64) -> Result<ArrayRef> {

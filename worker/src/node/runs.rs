@@ -1,11 +1,11 @@
-//! Rows on the spill disk, dealt into runs by a hash of their keys. The runs share files that have no name,
+//! Rows on the spill disk, dealt into runs by their keys. The runs share files that have no name,
 //! and so go with the last of them.
 
 use super::{Plan, blocking};
 use crate::{Resources, rows};
-use arrow::array::{Array, RecordBatch};
-use arrow::compute::interleave_record_batch;
-use arrow::datatypes::SchemaRef;
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, max, min, take_record_batch};
+use arrow::datatypes::{Int32Type, Int64Type, SchemaRef};
 use datafusion::common::Result as PlanResult;
 use datafusion::common::hash_utils::{RandomState, create_hashes};
 use datafusion::common::runtime::SpawnedTask;
@@ -22,8 +22,10 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, PoisonError};
 
+/// Both are powers of two.
 const RUNS: usize = 32;
-const BATCH_ROWS: usize = 8192;
+const RANGE_RUNS: usize = 128;
+const PART_ROWS: usize = 8000;
 /// Not a seed that DataFusion partitions by, or the rows of a partition would share their hashes' ends.
 const SEED: u64 = 0x6472_6564_6765;
 
@@ -109,6 +111,8 @@ pub struct Dealer {
     resources: Arc<Resources>,
     keys: Vec<Arc<dyn PhysicalExpr>>,
     hasher: RandomState,
+    /// If rows are dealt by ranges: how many low bits of the key do not count.
+    range_bits: Option<u32>,
     nulls_match: bool,
     nulls: u64,
     runs: Vec<Run>,
@@ -120,7 +124,7 @@ impl Dealer {
     /// Dealers of the same `round` put equal keys in the same run.
     pub fn new(resources: &Arc<Resources>, keys: Vec<Arc<dyn PhysicalExpr>>, nulls_match: bool, round: u64) -> Self {
         let (hasher, runs) = (RandomState::with_seed(SEED + round), vec![Run::default(); RUNS]);
-        Self { resources: resources.clone(), keys, hasher, nulls_match, nulls: 0, runs, end: 0 }
+        Self { resources: resources.clone(), keys, hasher, range_bits: None, nulls_match, nulls: 0, runs, end: 0 }
     }
 
     /// Takes the inputs side by side.
@@ -145,17 +149,52 @@ impl Dealer {
                 bytes += rows::weight(&batch);
                 waiting.push(batch);
             }
-            self = blocking(move || self.write(&waiting, &file).map(|()| self)).await?;
+            self = blocking(move || self.write(waiting, &file).map(|()| self)).await?;
             if bytes < limit {
                 return Ok(self.runs);
             }
         }
     }
 
+    fn key_values(&self, batch: &RecordBatch) -> PlanResult<Vec<ArrayRef>> {
+        self.keys.iter().map(|key| key.evaluate(batch)?.into_array(batch.num_rows())).collect()
+    }
+
+    /// Deals by ranges of the key instead, if it is a number that counts up through these rows, as ids do. Then
+    /// whole batches go to one run, and a run's keys can be looked up without hashing.
+    pub fn follow(&mut self, first_rows: &[RecordBatch]) -> PlanResult<()> {
+        const WIDEST_STEP: u64 = 6;
+        let (mut dense_rows, mut span) = (0, 0);
+        for batch in first_rows {
+            let Some(ids) = ids(&self.key_values(batch)?) else { return Ok(()) };
+            let width = min(&ids).zip(max(&ids)).map_or(u64::MAX, |(low, high)| high.abs_diff(low));
+            if (batch.num_rows() as u64 / 16..=batch.num_rows() as u64 * WIDEST_STEP).contains(&width) {
+                (dense_rows, span) = (dense_rows + batch.num_rows(), span + width);
+            }
+        }
+        if 2 * dense_rows > first_rows.iter().map(RecordBatch::num_rows).sum() {
+            self.range_bits = (span / 8).checked_ilog2();
+            self.runs.resize(RANGE_RUNS, Run::default());
+        }
+        Ok(())
+    }
+
+    /// The same, for the other side of a join.
+    pub fn for_keys(&self, keys: Vec<Arc<dyn PhysicalExpr>>) -> Self {
+        Self { keys, ..self.clone() }
+    }
+
+    /// The upper half of a row's hash picks its run.
     pub fn hashes(&mut self, batch: &RecordBatch) -> Result<Vec<u64>> {
-        let keys = self.keys.iter().map(|key| key.evaluate(batch)?.into_array(batch.num_rows()));
-        let (keys, mut hashes) = (keys.collect::<PlanResult<Vec<_>>>()?, vec![0; batch.num_rows()]);
-        create_hashes(&keys, &self.hasher, &mut hashes)?;
+        let (keys, mut hashes) = (self.key_values(batch)?, vec![0; batch.num_rows()]);
+        match self.range_bits {
+            Some(bits) => {
+                let ids = ids(&keys).ok_or_else(|| Error::internal("the keys of a join differ in type"))?;
+                let place = |id: i64| ((id >> bits) as u64) << 32 | u64::from(id as u32);
+                hashes.iter_mut().zip(&ids).for_each(|(hash, id)| *hash = id.map_or(0, place));
+            }
+            None => _ = create_hashes(&keys, &self.hasher, &mut hashes)?,
+        }
         // Rows that match nothing may go anywhere, so they are spread.
         for nulls in keys.iter().filter(|_| !self.nulls_match).filter_map(|key| key.logical_nulls()) {
             for (hash, _) in hashes.iter_mut().zip(&nulls).filter(|(_, is_valid)| !is_valid) {
@@ -166,21 +205,45 @@ impl Dealer {
         Ok(hashes)
     }
 
-    fn write(&mut self, batches: &[RecordBatch], file: &Arc<File>) -> Result<()> {
-        self.resources.control.check()?;
-        let mut places = vec![Vec::new(); RUNS];
-        for (number, batch) in batches.iter().enumerate() {
-            for (row, hash) in self.hashes(batch)?.into_iter().enumerate() {
-                let index = (hash >> 32) as usize % RUNS;
-                self.runs[index].note(hash);
-                places[index].push((number, row));
-            }
+    /// Adds a batch's rows to the shares of their runs.
+    fn split(&mut self, batch: &RecordBatch, shares: &mut [Vec<RecordBatch>]) -> Result<()> {
+        let (hashes, mask) = (self.hashes(batch)?, self.runs.len() - 1);
+        let run_of = |hash: u64| (hash >> 32) as usize & mask;
+        let Some(&first) = hashes.first() else { return Ok(()) };
+        let differing = hashes.iter().fold(0, |bits, hash| bits | (hash ^ first));
+        if run_of(differing) == 0 {
+            self.runs[run_of(first)].note(first);
+            self.runs[run_of(first)].has_several_keys |= differing != 0;
+            shares[run_of(first)].push(batch.clone());
+            return Ok(());
         }
-        let batches: Vec<&RecordBatch> = batches.iter().collect();
-        for (run, places) in self.runs.iter_mut().zip(places) {
-            for places in places.chunks(BATCH_ROWS) {
-                let (batch, mut bytes) = (interleave_record_batch(&batches, places)?, Vec::new());
+        let mut members = vec![Vec::with_capacity(2 * hashes.len() / shares.len()); shares.len()];
+        hashes.iter().zip(0u32..).for_each(|(hash, row)| members[run_of(*hash)].push(row));
+        let (ordered, mut start) = (take_record_batch(batch, &UInt32Array::from(members.concat()))?, 0);
+        for ((run, share), rows) in self.runs.iter_mut().zip(shares).zip(members).filter(|(_, rows)| !rows.is_empty()) {
+            if !run.has_several_keys {
+                rows.iter().for_each(|row| run.note(hashes[*row as usize]));
+            }
+            share.push(ordered.slice(start, rows.len()));
+            start += rows.len();
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, batches: Vec<RecordBatch>, file: &Arc<File>) -> Result<()> {
+        self.resources.control.check()?;
+        let (mut shares, mut bytes) = (vec![Vec::new(); self.runs.len()], Vec::new());
+        batches.into_iter().try_for_each(|batch| self.split(&batch, &mut shares))?;
+        for (run, share) in self.runs.iter_mut().zip(shares) {
+            let mut gathered = 0;
+            let is_full = |piece: &RecordBatch| {
+                gathered = if gathered >= PART_ROWS { 0 } else { gathered } + piece.num_rows();
+                gathered >= PART_ROWS
+            };
+            for pieces in share.split_inclusive(is_full) {
+                let batch = concat_batches(&pieces[0].schema(), pieces)?;
                 run.cost += cost(&batch);
+                bytes.clear();
                 rows::encode(&[batch], &mut bytes)?;
                 file.write_all_at(&bytes, self.end).map_err(|error| self.resources.spill_failure(error))?;
                 run.parts.push((file.clone(), self.end..self.end + bytes.len() as u64));
@@ -189,4 +252,11 @@ impl Dealer {
         }
         Ok(())
     }
+}
+
+/// The values of a key that is one integer.
+fn ids(keys: &[ArrayRef]) -> Option<Int64Array> {
+    let [key] = keys else { return None };
+    let widened = || Some(key.as_primitive_opt::<Int32Type>()?.unary(i64::from));
+    key.as_primitive_opt::<Int64Type>().cloned().or_else(widened)
 }

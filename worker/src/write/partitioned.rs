@@ -8,7 +8,7 @@
 
 use super::{RollingWriter, Target};
 use crate::{rows, side_by_side};
-use arrow::array::{RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use arrow::row::{RowConverter, SortField};
 use dredge_common::{Result, partition};
@@ -50,6 +50,7 @@ pub struct PartitionedWriter<'t> {
     partitions: Vec<Partition<'t>>,
     converter: RowConverter,
     by_key: HashMap<Box<[u8]>, usize>,
+    by_number: HashMap<u32, usize>,
     /// Two keys can share a partition: an empty string is null.
     by_values: BTreeMap<NullableMap, usize>,
     /// The partitions that have a writer.
@@ -70,6 +71,7 @@ impl<'t> PartitionedWriter<'t> {
             partitions: Vec::new(),
             converter: RowConverter::new(keys.collect())?,
             by_key: HashMap::default(),
+            by_number: HashMap::default(),
             by_values: BTreeMap::new(),
             streaming: Vec::new(),
             waiting_bytes: 0,
@@ -125,22 +127,42 @@ impl<'t> PartitionedWriter<'t> {
         }))
     }
 
+    fn partitions_of(&mut self, batch: &RecordBatch, keys: &[ArrayRef]) -> Result<Vec<usize>> {
+        let mut indexes = Vec::with_capacity(batch.num_rows());
+        // Most tables are partitioned by one date or number, which needs no converting.
+        if let [key] = keys
+            && key.data_type().primitive_width() == Some(4)
+            && key.null_count() == 0
+        {
+            for (row, &number) in key.to_data().buffer::<u32>(0)[..key.len()].iter().enumerate() {
+                indexes.push(match self.by_number.get(&number) {
+                    Some(index) => *index,
+                    None => {
+                        self.partition_of(batch, row).map(|index| *self.by_number.entry(number).or_insert(index))?
+                    }
+                });
+            }
+            return Ok(indexes);
+        }
+        for (row, key) in self.converter.convert_columns(keys)?.iter().enumerate() {
+            indexes.push(match self.by_key.get(key.data()) {
+                Some(index) => *index,
+                None => {
+                    self.partition_of(batch, row).map(|index| *self.by_key.entry(key.data().into()).or_insert(index))?
+                }
+            });
+        }
+        Ok(indexes)
+    }
+
     fn split(&mut self, batch: RecordBatch) -> Result<Vec<(usize, RecordBatch)>> {
         let keys: Vec<_> =
             self.target.table.shape.partitioning.iter().map(|&column| batch.column(column).clone()).collect();
         if keys.is_empty() {
             return Ok(vec![(self.partition_of(&batch, 0)?, batch)]);
         }
-        let keys = self.converter.convert_columns(&keys)?;
         let mut members: Vec<Vec<u32>> = Vec::new();
-        for (row, key) in keys.iter().enumerate() {
-            let index = match self.by_key.get(key.data()) {
-                Some(index) => *index,
-                None => {
-                    let index = self.partition_of(&batch, row)?;
-                    *self.by_key.entry(key.data().into()).or_insert(index)
-                }
-            };
+        for (row, index) in self.partitions_of(&batch, &keys)?.into_iter().enumerate() {
             if index >= members.len() {
                 members.resize(index + 1, Vec::new());
             }

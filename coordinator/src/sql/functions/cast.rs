@@ -100,7 +100,9 @@ fn is_widening(have: &DataType, wanted: &DataType) -> bool {
 
 fn stored(array: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
     let array = convert(array, wanted)?;
-    if let DataType::Decimal128(precision, _) = wanted {
+    if let DataType::Decimal128(precision, _) = wanted
+        && !dredge_worker::functions::fits(&array, *precision)
+    {
         array.as_primitive::<Decimal128Type>().validate_decimal_precision(*precision)?;
     }
     Ok(array)

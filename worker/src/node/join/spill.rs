@@ -67,10 +67,14 @@ impl Joiner {
         }
         self.options.notes.add(format!("{}: spilled both sides to disk", title(&self.join)));
         let nulls_match = self.join.null_equality == NullEquality::NullEqualsNull;
-        let dealer = |side| Dealer::new(&self.options.resources, keys(&self.join, side), nulls_match, round);
+        let mut dealer = Dealer::new(&self.options.resources, keys(&self.join, side), nulls_match, round);
+        if round == 0 {
+            dealer.follow(&held.batches)?;
+        }
+        let other = dealer.for_keys(keys(&self.join, 1 - side));
         drop(held.memory);
-        let built = dealer(side).deal(vec![stream::iter(held.batches).map(Ok).chain(build).boxed()]).await?;
-        let probed = dealer(1 - side).deal(probes).await?;
+        let built = dealer.deal(vec![stream::iter(held.batches).map(Ok).chain(build).boxed()]).await?;
+        let probed = other.deal(probes).await?;
         let pairs = built.into_iter().zip(probed).filter(|(built, probed)| built.cost + probed.cost > 0);
         let pairs = pairs.map(|(built, probed)| if side == LEFT { [built, probed] } else { [probed, built] });
         Ok(Arc::new(Prepared::Spilled { pairs: Mutex::new(pairs.collect()), round: round + 1 }))

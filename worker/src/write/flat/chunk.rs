@@ -1,5 +1,6 @@
 //! What a flat column's chunk has whatever its type: definition levels, compression, headers and indexes.
 
+use super::body::Body;
 use super::hybrid;
 use super::stored::StoredPages;
 use arrow::buffer::NullBuffer;
@@ -76,7 +77,24 @@ impl Compressor {
     }
 }
 
+/// Keeps enough of what is written to it to hold a page's header.
+#[derive(Default)]
+struct Start(Vec<u8>);
+
+impl std::io::Write for Start {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.extend(bytes.iter().take(128 - self.0.len()));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 struct ClosedPage {
+    /// With its header.
+    bytes: usize,
     rows: usize,
     nulls: usize,
     encoding: Encoding,
@@ -139,35 +157,33 @@ impl ChunkWriter {
         self.open_rows += rows;
     }
 
-    fn compressed(&mut self, body: &[u8], page: impl FnOnce(Bytes) -> Page) -> Result<Bytes> {
+    /// A page's header, and what follows it.
+    fn compressed(&mut self, body: &[u8], page: impl FnOnce(Bytes) -> Page) -> Result<[Bytes; 2]> {
         let bytes = COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(body, self.compression))?;
-        let mut sink = TrackedWrite::new(Vec::with_capacity(bytes.len() + 64));
-        let page = CompressedPage::new(page(bytes), body.len());
+        let mut sink = TrackedWrite::new(Start::default());
+        let page = CompressedPage::new(page(bytes.clone()), body.len());
         self.uncompressed_bytes += SerializedPageWriter::new(&mut sink).write_page(page)?.uncompressed_size;
-        Ok(sink.into_inner()?.into())
+        let length = sink.bytes_written() - bytes.len();
+        let start = sink.into_inner()?.0;
+        let header = start.get(..length).ok_or_else(|| Error::internal("a page's header is too long"))?;
+        Ok([Bytes::copy_from_slice(header), bytes])
     }
 
-    /// `values` appends the page's encoded values.
-    pub fn close_page(
-        &mut self,
-        encoding: Encoding,
-        range: Option<(Vec<u8>, Vec<u8>)>,
-        values: impl FnOnce(&mut Vec<u8>),
-    ) -> Result<()> {
+    /// `body` has the page's encoded values, and is left empty.
+    pub fn close_page(&mut self, encoding: Encoding, range: Option<(Vec<u8>, Vec<u8>)>, body: &mut Body) -> Result<()> {
         let (rows, mut levels) = (std::mem::take(&mut self.open_rows), std::mem::take(&mut self.levels));
         let nulls = levels.iter().filter(|level| **level == 0).count();
-        let mut body = Vec::with_capacity(2 * rows + 64);
-        body.extend([0; 4]);
+        let mut head = vec![0; 4];
         if nulls == 0 {
-            hybrid::run(1, rows, 1, &mut body);
+            hybrid::run(1, rows, 1, &mut head);
         } else {
             levels.resize(rows, 1);
-            hybrid::encode(&levels, 1, &mut body);
+            hybrid::encode(&levels, 1, &mut head);
         }
-        let length = body.len() as u32 - 4;
-        body[..4].copy_from_slice(&length.to_le_bytes());
-        values(&mut body);
-        let page = self.compressed(&body, |buf| Page::DataPage {
+        let length = head.len() as u32 - 4;
+        head[..4].copy_from_slice(&length.to_le_bytes());
+        body.prepend(&head);
+        let page = self.compressed(body.page(), |buf| Page::DataPage {
             buf,
             num_values: rows as u32,
             encoding,
@@ -175,8 +191,9 @@ impl ChunkWriter {
             rep_level_encoding: Encoding::RLE,
             statistics: None,
         })?;
-        self.pages.0.push_back(page);
-        self.closed.push(ClosedPage { rows, nulls, encoding, range });
+        body.clear();
+        self.closed.push(ClosedPage { bytes: page.iter().map(Bytes::len).sum(), rows, nulls, encoding, range });
+        self.pages.0.extend(page);
         Ok(())
     }
 
@@ -192,9 +209,9 @@ impl ChunkWriter {
     /// Takes such pages, when none is open. Each gets the `range` of them all.
     pub fn adopt(&mut self, stored: StoredPages, range: (Vec<u8>, Vec<u8>)) {
         for (bytes, rows) in stored.pages {
+            let (nulls, range) = (stored.nulls, Some(range.clone()));
+            self.closed.push(ClosedPage { bytes: bytes.len(), rows, nulls, encoding: Encoding::PLAIN, range });
             self.pages.0.push_back(bytes);
-            let range = Some(range.clone());
-            self.closed.push(ClosedPage { rows, nulls: stored.nulls, encoding: Encoding::PLAIN, range });
         }
         self.uncompressed_bytes += stored.uncompressed_bytes;
     }
@@ -219,17 +236,17 @@ impl ChunkWriter {
             first = Some(self.compressed(dictionary.0, page)?);
             kinds.insert(0, PageEncodingStats { page_type: PageType::DICTIONARY_PAGE, encoding, count: 1 });
         }
-        let data_start = first.as_ref().map_or(0, |page| page.len() as i64);
+        let data_start = first.iter().flatten().map(|part| part.len() as i64).sum();
         let (mut column_index, mut offset_index, mut end) =
             (ColumnIndexBuilder::new(self.leaf.physical_type()), OffsetIndexBuilder::new(), data_start);
         let rows: usize = self.closed.iter().map(|page| page.rows).sum();
-        for (page, bytes) in self.closed.into_iter().zip(&self.pages.0) {
+        for page in self.closed {
             let is_null = page.range.is_none();
             let (min, max) = page.range.unwrap_or_default();
             column_index.append(is_null, min, max, page.nulls as i64);
-            offset_index.append_offset_and_size(end, bytes.len() as i32);
+            offset_index.append_offset_and_size(end, page.bytes as i32);
             offset_index.append_row_count(page.rows as i64);
-            end += bytes.len() as i64;
+            end += page.bytes as i64;
         }
         let metadata = ColumnChunkMetaData::builder(self.leaf)
             .set_compression(self.compression)
@@ -243,7 +260,7 @@ impl ChunkWriter {
             .set_unencoded_byte_array_data_bytes(text_bytes)
             .set_statistics(statistics)
             .build()?;
-        first.into_iter().for_each(|page| self.pages.0.push_front(page));
+        first.into_iter().flatten().rev().for_each(|part| self.pages.0.push_front(part));
         let close = ColumnCloseResult {
             bytes_written: end as u64,
             rows_written: rows as u64,

@@ -31,13 +31,25 @@ impl Dictionary {
     }
 
     #[inline]
-    pub fn id<'a>(&mut self, view: u128, text: impl FnOnce() -> &'a [u8]) -> u32 {
-        let mixed = (view as u64 ^ ((view >> 64) as u64).rotate_left(17)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let slot = (mixed >> 56) as usize;
-        if self.recent[slot].0 != view {
-            self.recent[slot] = (view, self.intern(text()));
-        }
-        self.recent[slot].1
+    fn slot(view: u128) -> usize {
+        ((view as u64 ^ ((view >> 64) as u64).rotate_left(17)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize
+    }
+
+    /// Fills in the ids of the first views, as far as they are recent ones, and returns how many were.
+    #[inline]
+    pub fn recall(&self, views: &[u128], ids: &mut [u32]) -> usize {
+        let is_new = |(view, id): (&u128, &mut u32)| {
+            let known;
+            (known, *id) = self.recent[Self::slot(*view)];
+            known != *view
+        };
+        views.iter().zip(ids).position(is_new).unwrap_or(views.len())
+    }
+
+    pub fn id(&mut self, view: u128, text: &[u8]) -> u32 {
+        let id = self.intern(text);
+        self.recent[Self::slot(view)] = (view, id);
+        id
     }
 
     fn intern(&mut self, text: &[u8]) -> u32 {

@@ -1,5 +1,7 @@
 //! Bit packing, and Parquet's mix of it with run lengths for dictionary indexes and definition levels.
 
+use super::wide::widely;
+
 /// Values are packed eight at a time, which takes as many bytes as each has bits.
 const GROUP: usize = 8;
 /// The longest packed run that other writers make.
@@ -20,6 +22,7 @@ pub fn run(value: u64, length: usize, width: u32, out: &mut Vec<u8>) {
 }
 
 /// Appends `width` bits of each value, which has no more. Zeros fill the last group.
+#[inline(always)]
 pub fn pack<T: Copy + Default + Into<u64>>(values: &[T], width: u32, out: &mut Vec<u8>) {
     let (start, step) = (out.len(), width as usize);
     let end = start + values.len().div_ceil(GROUP) * step;
@@ -34,7 +37,9 @@ pub fn pack<T: Copy + Default + Into<u64>>(values: &[T], width: u32, out: &mut V
             let bits = u128::from(half(&group[..4])) | u128::from(half(&group[4..])) << (4 * width);
             out[start + index * step..][..16].copy_from_slice(&bits.to_le_bytes());
         };
-        groups.iter().enumerate().for_each(|(index, group)| store(index, group));
+        for (index, group) in groups.iter().enumerate() {
+            store(index, group);
+        }
         store(groups.len(), &last);
     } else if width <= 56 {
         let (mut bits, mut filled, mut at) = (0u64, 0, start);
@@ -57,7 +62,7 @@ pub fn pack<T: Copy + Default + Into<u64>>(values: &[T], width: u32, out: &mut V
 fn packed_runs<T: Copy + Default + Into<u64>>(values: &[T], width: u32, out: &mut Vec<u8>) {
     for values in values.chunks(GROUP * MOST_GROUPS) {
         varint((values.len().div_ceil(GROUP) << 1 | 1) as u64, out);
-        pack(values, width, out);
+        widely(|| pack(values, width, out));
     }
 }
 

@@ -1,8 +1,10 @@
 //! A column that Parquet stores as INT32 or INT64: integers, dates, timestamps and short decimals.
 
+use super::body::Body;
 use super::chunk::{ChunkWriter, Pages};
 use super::delta::Deltas;
 use super::hybrid;
+use super::wide::widely;
 use crate::write::encoding::Choice;
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::*;
@@ -64,10 +66,10 @@ pub struct IntegerEncoder {
     /// What follows a dictionary that has grown too large.
     fallback: Choice,
     distinct: Distinct,
-    /// The open page has one of these three.
+    /// The open page's values. Ids, and the last few deltas, are not in its body yet.
     ids: Vec<u16>,
     deltas: Deltas,
-    plain: Vec<u8>,
+    body: Body,
     page_range: (i64, i64),
     range: (i64, i64),
 }
@@ -79,14 +81,15 @@ fn spell(values: &[i64], narrow: bool, out: &mut Vec<u8>) {
     }
 }
 
+#[inline]
 fn widest((low, high): (i64, i64), (other_low, other_high): (i64, i64)) -> (i64, i64) {
     (low.min(other_low), high.max(other_high))
 }
 
 impl IntegerEncoder {
     pub fn new(chunk: ChunkWriter, choice: Choice, fallback: Choice) -> Self {
-        let (distinct, ids, deltas, plain) = Default::default();
-        Self { chunk, choice, fallback, distinct, ids, deltas, plain, page_range: NO_RANGE, range: NO_RANGE }
+        let (distinct, ids, deltas, body) = Default::default();
+        Self { chunk, choice, fallback, distinct, ids, deltas, body, page_range: NO_RANGE, range: NO_RANGE }
     }
 
     fn is_narrow(&self) -> bool {
@@ -94,8 +97,7 @@ impl IntegerEncoder {
     }
 
     pub fn estimated_bytes(&self) -> u64 {
-        self.chunk.bytes()
-            + (self.ids.len() + self.deltas.bytes() + self.plain.len() + 8 * self.distinct.values.len()) as u64
+        self.chunk.bytes() + (self.ids.len() + self.body.page().len() + 8 * self.distinct.values.len()) as u64
     }
 
     pub fn write(&mut self, array: &dyn Array) -> Result<()> {
@@ -131,12 +133,13 @@ impl IntegerEncoder {
     }
 
     fn encode(&mut self, values: &[i64]) -> Result<()> {
-        self.page_range = values.iter().fold(self.page_range, |range, value| widest(range, (*value, *value)));
+        self.page_range =
+            widely(|| values.iter().fold(self.page_range, |range, value| widest(range, (*value, *value))));
         let narrow = self.is_narrow();
         match self.choice {
             Choice::Dictionary => self.ids.extend(values.iter().map(|value| self.distinct.id(*value))),
-            Choice::Delta => self.deltas.write(values, narrow),
-            Choice::Plain => spell(values, narrow, &mut self.plain),
+            Choice::Delta => self.deltas.write(values, narrow, &mut self.body),
+            Choice::Plain => spell(values, narrow, &mut self.body.bytes),
         }
         if self.choice == Choice::Dictionary && self.distinct.values.len() > MOST_ENTRIES {
             self.close_page()?;
@@ -152,16 +155,19 @@ impl IntegerEncoder {
         self.range = widest(self.range, (low, high));
         let bytes = |value: i64| value.to_le_bytes()[..if self.is_narrow() { 4 } else { 8 }].to_vec();
         let range = (low <= high).then(|| (bytes(low), bytes(high)));
-        match self.choice {
-            Choice::Dictionary => self.chunk.close_page(Encoding::RLE_DICTIONARY, range, |body| {
-                hybrid::encode_ids(&self.ids, self.distinct.values.len(), body);
+        let encoding = match self.choice {
+            Choice::Dictionary => {
+                hybrid::encode_ids(&self.ids, self.distinct.values.len(), &mut self.body.bytes);
                 self.ids.clear();
-            }),
-            Choice::Delta => self
-                .chunk
-                .close_page(Encoding::DELTA_BINARY_PACKED, range, |body| std::mem::take(&mut self.deltas).finish(body)),
-            Choice::Plain => self.chunk.close_page(Encoding::PLAIN, range, |body| body.append(&mut self.plain)),
-        }
+                Encoding::RLE_DICTIONARY
+            }
+            Choice::Delta => {
+                std::mem::take(&mut self.deltas).finish(&mut self.body);
+                Encoding::DELTA_BINARY_PACKED
+            }
+            Choice::Plain => Encoding::PLAIN,
+        };
+        self.chunk.close_page(encoding, range, &mut self.body)
     }
 
     pub fn finish(mut self) -> Result<(Pages, ColumnCloseResult)> {

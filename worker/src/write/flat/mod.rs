@@ -4,6 +4,7 @@
 //! These encoders work on runs of Arrow's own values. Nested, floating-point and binary columns, and the
 //! rarer compressions, are left to the crate.
 
+mod body;
 mod chunk;
 mod delta;
 mod dictionary;
@@ -13,6 +14,7 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod text;
+mod wide;
 
 pub use chunk::Pages;
 pub use stored::StoredPages;

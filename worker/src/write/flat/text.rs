@@ -1,12 +1,14 @@
 //! A string column. Arrow's views settle the dictionary lookup and the bounds of nearly every row without its text.
 
+use super::body::Body;
 use super::chunk::{ChunkWriter, Pages};
 use super::dictionary::Dictionary;
 use super::hybrid;
 use super::stored::StoredPages;
-use arrow::array::{Array, StringViewArray};
-use dredge_common::Result;
+use arrow::array::{Array, ByteView, StringViewArray};
+use arrow::buffer::Buffer;
 use dredge_common::stats::shortened;
+use dredge_common::{Error, Result};
 use parquet::basic::Encoding;
 use parquet::column::writer::ColumnCloseResult;
 use parquet::file::metadata::ColumnChunkMetaData;
@@ -16,28 +18,42 @@ const PAGE_BYTES: usize = 256 << 10;
 /// Past this, the rest of the chunk is written plain.
 const DICTIONARY_BYTES: usize = 1 << 20;
 const BOUND_CHARS: usize = 64;
+/// A view holds a string of up to this size itself, after its length, just as a plain page does.
+const INLINE_BYTES: usize = 12;
 
 #[derive(Default)]
 struct Bounds {
-    range: Option<(String, String)>,
+    range: Option<(Vec<u8>, Vec<u8>)>,
     /// The first four bytes of the two, as numbers in the same order.
     prefixes: (u32, u32),
 }
 
 impl Bounds {
     #[inline]
-    fn add<'a>(&mut self, view: u128, text: impl FnOnce() -> &'a str) {
+    fn add(&mut self, view: u128, text: &[u8]) {
         let prefix = ((view >> 32) as u32).swap_bytes();
-        if self.prefixes.0 < prefix && prefix < self.prefixes.1 {
-            return;
+        if prefix <= self.prefixes.0 || self.prefixes.1 <= prefix {
+            self.compare(prefix, text);
         }
-        let text = text();
+    }
+
+    #[inline(never)]
+    fn compare(&mut self, prefix: u32, text: &[u8]) {
         match &mut self.range {
             None => (self.range, self.prefixes) = (Some((text.into(), text.into())), (prefix, prefix)),
-            Some((min, _)) if text < min.as_str() => (_, self.prefixes.0) = (text.clone_into(min), prefix),
-            Some((_, max)) if text > max.as_str() => (_, self.prefixes.1) = (text.clone_into(max), prefix),
+            Some((min, _)) if text < min.as_slice() => (_, self.prefixes.0) = (text.clone_into(min), prefix),
+            Some((_, max)) if text > max.as_slice() => (_, self.prefixes.1) = (text.clone_into(max), prefix),
             Some(_) => {}
         }
+    }
+}
+
+/// A view's text, and whatever follows it in memory.
+#[inline]
+fn text_onwards<'a>(view: &'a [u8; 16], buffers: &'a [Buffer]) -> &'a [u8] {
+    match ByteView::from(u128::from_le_bytes(*view)) {
+        short if short.length as usize <= INLINE_BYTES => &view[4..],
+        long => &buffers[long.buffer_index as usize][long.offset as usize..],
     }
 }
 
@@ -49,11 +65,11 @@ pub struct TextEncoder {
     chunk: ChunkWriter,
     dictionary: Dictionary,
     uses_dictionary: bool,
-    /// For each entry of the dictionary, the last page whose bounds have it.
+    /// For each entry of the dictionary, the last page whose bounds have it, counted from 1.
     last_page: Vec<u32>,
-    /// The open page has either these or `plain`.
+    /// The open page has either these, or its text in its body.
     ids: Vec<u32>,
-    plain: Vec<u8>,
+    body: Body,
     bounds: Bounds,
     text_bytes: usize,
     /// If so, the length of the text is unknown, and its bounds may have been cut short.
@@ -62,27 +78,39 @@ pub struct TextEncoder {
 
 impl TextEncoder {
     pub fn new(chunk: ChunkWriter, uses_dictionary: bool) -> Self {
-        let (last_page, ids, plain, bounds, text_bytes, has_adopted) = Default::default();
+        let (last_page, ids, body, bounds, text_bytes, has_adopted) = Default::default();
         let dictionary = Dictionary::new();
-        Self { chunk, dictionary, uses_dictionary, last_page, ids, plain, bounds, text_bytes, has_adopted }
+        Self { chunk, dictionary, uses_dictionary, last_page, ids, body, bounds, text_bytes, has_adopted }
     }
 
     pub fn estimated_bytes(&self) -> u64 {
-        self.chunk.bytes() + (self.plain.len() + self.ids.len() + self.dictionary.page.len()) as u64
+        self.chunk.bytes() + (self.body.page().len() + self.ids.len() + self.dictionary.page.len()) as u64
     }
 
     pub fn write(&mut self, array: &StringViewArray) -> Result<()> {
-        self.dictionary.forget_views();
         let mut start = 0;
         while start < array.len() {
-            let end = array.len().min(start + self.chunk.room());
-            let mut present = (start..end).filter(|row| array.is_valid(*row));
-            let last = match self.uses_dictionary {
-                true => self.look_up(array, &mut present),
-                false => self.spell_out(array, &mut present),
+            let mut rows = self.chunk.room().min(array.len() - start);
+            let nulls = array.nulls().map(|nulls| nulls.slice(start, rows)).filter(|nulls| nulls.null_count() > 0);
+            let (all, present): (_, Vec<u128>);
+            all = &array.views()[start..start + rows];
+            let views = match &nulls {
+                Some(nulls) => {
+                    present = nulls.valid_indices().map(|row| all[row]).collect();
+                    &present
+                }
+                None => all,
             };
-            let rows = last.map_or(end, |row| row + 1) - start;
-            self.chunk.add_rows(rows, array.nulls().map(|nulls| nulls.slice(start, rows)));
+            let last = match self.uses_dictionary {
+                true => self.look_up(views, array.data_buffers()),
+                false => self.spell_out(views, array.data_buffers()),
+            };
+            let taken = &views[..last.map_or(views.len(), |last| last + 1)];
+            self.text_bytes += taken.iter().map(|view| *view as u32 as usize).sum::<usize>();
+            if let Some(last) = last {
+                rows = 1 + nulls.as_ref().and_then(|nulls| nulls.valid_indices().nth(last)).unwrap_or(last);
+            }
+            self.chunk.add_rows(rows, nulls.map(|nulls| nulls.slice(0, rows)));
             start += rows;
             if last.is_some() || self.chunk.room() == 0 {
                 self.close_page()?;
@@ -107,47 +135,64 @@ impl TextEncoder {
         Ok(())
     }
 
-    /// Stops at the row that fills the dictionary, and returns it.
-    fn look_up(&mut self, array: &StringViewArray, rows: &mut impl Iterator<Item = usize>) -> Option<usize> {
-        let (views, page) = (&array.views()[..], self.chunk.page_count() as u32);
-        rows.find(|&row| {
-            let id = self.dictionary.id(views[row], || array.value(row).as_bytes());
-            self.ids.push(id);
-            self.text_bytes += views[row] as u32 as usize;
-            if self.last_page.get(id as usize) == Some(&page) {
-                return false;
-            }
+    /// Stops at the view that fills the dictionary, and returns its place.
+    fn look_up(&mut self, views: &[u128], buffers: &[Buffer]) -> Option<usize> {
+        // So each string of this page comes by its bounds at least once.
+        self.dictionary.forget_views();
+        let (first, page, mut at) = (self.ids.len(), self.chunk.page_count() as u32 + 1, 0);
+        self.ids.resize(first + views.len(), 0);
+        loop {
+            at += self.dictionary.recall(&views[at..], &mut self.ids[first + at..]);
+            let view = *views.get(at)?;
+            let inline = view.to_le_bytes();
+            let text = &text_onwards(&inline, buffers)[..view as u32 as usize];
+            let id = self.dictionary.id(view, text);
+            self.ids[first + at] = id;
             self.last_page.resize(self.dictionary.entries(), 0);
-            self.last_page[id as usize] = page;
-            self.bounds.add(views[row], || array.value(row));
-            self.dictionary.page.len() > DICTIONARY_BYTES
-        })
+            if std::mem::replace(&mut self.last_page[id as usize], page) != page {
+                self.bounds.add(view, text);
+            }
+            if self.dictionary.page.len() > DICTIONARY_BYTES {
+                self.ids.truncate(first + at + 1);
+                return Some(at);
+            }
+            at += 1;
+        }
     }
 
-    /// Stops at the row that fills the page, and returns it.
-    fn spell_out(&mut self, array: &StringViewArray, rows: &mut impl Iterator<Item = usize>) -> Option<usize> {
-        let views = &array.views()[..];
-        rows.find(|&row| {
-            let text = array.value(row);
-            self.plain.extend((text.len() as u32).to_le_bytes());
-            self.plain.extend_from_slice(text.as_bytes());
-            self.bounds.add(views[row], || text);
-            self.text_bytes += text.len();
-            self.plain.len() >= PAGE_BYTES
+    /// Stops at the view that fills the page, and returns its place.
+    fn spell_out(&mut self, views: &[u128], buffers: &[Buffer]) -> Option<usize> {
+        let page = &mut self.body.bytes;
+        views.iter().position(|view| {
+            let (inline, length) = (view.to_le_bytes(), *view as u32 as usize);
+            let (onwards, end) = (text_onwards(&inline, buffers), page.len() + 4 + length);
+            // Copying too much, of a fixed size, is quicker than a call, and lets the next rows' loads begin.
+            page.extend_from_slice(&inline);
+            if length > INLINE_BYTES {
+                page.truncate(end - length);
+                match onwards.first_chunk::<64>().filter(|more| length <= more.len()) {
+                    Some(more) => page.extend_from_slice(more),
+                    None => page.extend_from_slice(&onwards[..length]),
+                }
+            }
+            page.truncate(end);
+            self.bounds.add(*view, &onwards[..length]);
+            end >= PAGE_BYTES
         })
     }
 
     fn close_page(&mut self) -> Result<()> {
-        let range = std::mem::take(&mut self.bounds).range.map(|(min, max)| (bound(&min, false), bound(&max, true)));
-        match self.uses_dictionary {
-            true => self.chunk.close_page(Encoding::RLE_DICTIONARY, range, |body| {
-                hybrid::encode_ids(&self.ids, self.dictionary.entries(), body)
-            }),
-            false => self.chunk.close_page(Encoding::PLAIN, range, |body| body.extend_from_slice(&self.plain)),
-        }?;
+        let text = |bytes: Vec<u8>| String::from_utf8(bytes).map_err(Error::internal);
+        let range = match std::mem::take(&mut self.bounds).range {
+            Some((min, max)) => Some((bound(&text(min)?, false), bound(&text(max)?, true))),
+            None => None,
+        };
+        if !self.uses_dictionary {
+            return self.chunk.close_page(Encoding::PLAIN, range, &mut self.body);
+        }
+        hybrid::encode_ids(&self.ids, self.dictionary.entries(), &mut self.body.bytes);
         self.ids.clear();
-        self.plain.clear();
-        Ok(())
+        self.chunk.close_page(Encoding::RLE_DICTIONARY, range, &mut self.body)
     }
 
     pub fn finish(mut self) -> Result<(Pages, ColumnCloseResult)> {
