@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
 
 pub struct Local;
 
@@ -73,6 +74,7 @@ struct NewFile {
     path: PathBuf,
     finished: bool,
     unflushed: usize,
+    syncing: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl NewFile {
@@ -80,7 +82,13 @@ impl NewFile {
         // Another job's clean-up may remove an empty folder between the two steps.
         let mut attempts = (0..8).map(|_| create_parents(&path).and_then(|()| File::create_new(&path)));
         let file = attempts.find(|result| !matches!(result, Err(error) if error.kind() == ErrorKind::NotFound));
-        Ok(Self { file: file.unwrap_or(Err(ErrorKind::NotFound.into()))?, path, finished: false, unflushed: 0 })
+        Ok(Self {
+            file: file.unwrap_or(Err(ErrorKind::NotFound.into()))?,
+            path,
+            finished: false,
+            unflushed: 0,
+            syncing: None,
+        })
     }
 
     /// A hidden, durable file beside `path`.
@@ -91,13 +99,20 @@ impl NewFile {
         Ok(staged)
     }
 
-    /// Has the disk work while we do, so that the final fsync has little left to wait for.
-    fn start_writeback(&self) {
-        #[cfg(target_os = "linux")]
-        // SAFETY: the descriptor is open, and the call touches no memory of ours.
-        unsafe {
-            libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(&self.file), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
+    /// Has the disk work while we do, so that the final fsync has little left to wait for. Starting the writeback
+    /// is not enough for a virtual disk, which keeps it all in its cache.
+    fn start_sync(&mut self) -> io::Result<()> {
+        if self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.end_sync()?;
+            let file = self.file.try_clone()?;
+            (self.unflushed, self.syncing) = (0, Some(std::thread::Builder::new().spawn(move || file.sync_data())?));
         }
+        Ok(())
+    }
+
+    /// The kernel reports a failed write only once, so this result must not be lost.
+    fn end_sync(&mut self) -> io::Result<()> {
+        self.syncing.take().map_or(Ok(()), |thread| thread.join().map_err(|_| io::Error::other("fsync crashed"))?)
     }
 }
 
@@ -106,8 +121,7 @@ impl Write for NewFile {
         let written = self.file.write(bytes).map_err(failure("write", &self.path))?;
         self.unflushed += written;
         if self.unflushed >= 4 << 20 {
-            self.unflushed = 0;
-            self.start_writeback();
+            self.start_sync().map_err(failure("write", &self.path))?;
         }
         Ok(written)
     }
@@ -119,7 +133,8 @@ impl Write for NewFile {
 
 impl Upload for NewFile {
     fn finish(mut self: Box<Self>) -> Result<()> {
-        self.file.sync_data().and_then(|()| sync_parent(&self.path)).map_err(failure("write", &self.path))?;
+        let synced = self.file.sync_data().and(self.end_sync());
+        synced.and_then(|()| sync_parent(&self.path)).map_err(failure("write", &self.path))?;
         self.finished = true;
         Ok(())
     }

@@ -112,6 +112,20 @@ pub(super) fn share(of: &Range<u64>, index: usize, count: usize) -> Range<u64> {
     edge(index)..edge(index + 1)
 }
 
+/// Where each of `count` shares of `bytes` starts, and where the last ends. A row group goes to the share that
+/// has its first byte, so an edge just inside a file would give all of a small one to the wrong side.
+fn edges(files: &[(u32, Arc<Add>)], bytes: &Range<u64>, count: usize) -> Vec<u64> {
+    let starts = files.iter().scan(0, |end, (_, add)| Some(std::mem::replace(end, *end + add.size.max(1))));
+    let starts: Vec<u64> = starts.collect();
+    let edge = |index: usize| {
+        let Range { start: edge, end } = share(bytes, index, count);
+        let file = starts.partition_point(|start| *start <= edge).saturating_sub(1);
+        let is_near = |start: &u64| edge - start < ((end - edge) / 4).min(files[file].1.size / 2);
+        starts.get(file).copied().filter(|start| index > 0 && is_near(start)).unwrap_or(edge)
+    };
+    (0..count).map(edge).chain([bytes.end]).collect()
+}
+
 #[async_trait::async_trait]
 impl TableProvider for Provider {
     fn schema(&self) -> SchemaRef {
@@ -150,7 +164,7 @@ impl TableProvider for Provider {
         let worth = ((bytes.end - bytes.start) / SMALLEST_SHARE).max(files.len() as u64 / 8) as usize;
         let partitions = worth.clamp(1, self.partitions);
         let splits: Vec<Vec<Split>> =
-            (0..partitions).map(|index| self.splits(&files, share(&bytes, index, partitions))).collect();
+            edges(&files, &bytes, partitions).windows(2).map(|edges| self.splits(&files, edges[0]..edges[1])).collect();
 
         let projection = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         let visible = self.shape.schema.0.len();

@@ -162,7 +162,7 @@ impl Dealer {
 
     /// Deals by ranges of the key instead, if it is a number that counts up through these rows, as ids do. Then
     /// whole batches go to one run, and a run's keys can be looked up without hashing.
-    pub fn follow(&mut self, first_rows: &[RecordBatch]) -> PlanResult<()> {
+    pub fn prefer_ranges(&mut self, first_rows: &[RecordBatch]) -> PlanResult<()> {
         const WIDEST_STEP: u64 = 6;
         let (mut dense_rows, mut span) = (0, 0);
         for batch in first_rows {
@@ -179,6 +179,10 @@ impl Dealer {
         Ok(())
     }
 
+    pub fn is_by_range(&self) -> bool {
+        self.range_bits.is_some()
+    }
+
     /// The same, for the other side of a join.
     pub fn for_keys(&self, keys: Vec<Arc<dyn PhysicalExpr>>) -> Self {
         Self { keys, ..self.clone() }
@@ -191,7 +195,8 @@ impl Dealer {
             Some(bits) => {
                 let ids = ids(&keys).ok_or_else(|| Error::internal("the keys of a join differ in type"))?;
                 let place = |id: i64| ((id >> bits) as u64) << 32 | u64::from(id as u32);
-                hashes.iter_mut().zip(&ids).for_each(|(hash, id)| *hash = id.map_or(0, place));
+                hashes.iter_mut().zip(ids.values()).for_each(|(hash, id)| *hash = place(*id));
+                ids.nulls().iter().for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| hashes[row] = 0));
             }
             None => _ = create_hashes(&keys, &self.hasher, &mut hashes)?,
         }
@@ -205,35 +210,38 @@ impl Dealer {
         Ok(hashes)
     }
 
-    /// Adds a batch's rows to the shares of their runs.
-    fn split(&mut self, batch: &RecordBatch, shares: &mut [Vec<RecordBatch>]) -> Result<()> {
+    /// A batch's rows, by their runs.
+    pub fn split(&mut self, batch: &RecordBatch) -> Result<Vec<(usize, RecordBatch)>> {
         let (hashes, mask) = (self.hashes(batch)?, self.runs.len() - 1);
         let run_of = |hash: u64| (hash >> 32) as usize & mask;
-        let Some(&first) = hashes.first() else { return Ok(()) };
+        let Some(&first) = hashes.first() else { return Ok(Vec::new()) };
         let differing = hashes.iter().fold(0, |bits, hash| bits | (hash ^ first));
         if run_of(differing) == 0 {
             self.runs[run_of(first)].note(first);
             self.runs[run_of(first)].has_several_keys |= differing != 0;
-            shares[run_of(first)].push(batch.clone());
-            return Ok(());
+            return Ok(vec![(run_of(first), batch.clone())]);
         }
-        let mut members = vec![Vec::with_capacity(2 * hashes.len() / shares.len()); shares.len()];
+        let mut members = vec![Vec::with_capacity(2 * hashes.len() / self.runs.len()); self.runs.len()];
         hashes.iter().zip(0u32..).for_each(|(hash, row)| members[run_of(*hash)].push(row));
         let (ordered, mut start) = (take_record_batch(batch, &UInt32Array::from(members.concat()))?, 0);
-        for ((run, share), rows) in self.runs.iter_mut().zip(shares).zip(members).filter(|(_, rows)| !rows.is_empty()) {
+        let mut pieces = Vec::new();
+        for (index, rows) in members.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+            let run = &mut self.runs[index];
             if !run.has_several_keys {
                 rows.iter().for_each(|row| run.note(hashes[*row as usize]));
             }
-            share.push(ordered.slice(start, rows.len()));
+            pieces.push((index, ordered.slice(start, rows.len())));
             start += rows.len();
         }
-        Ok(())
+        Ok(pieces)
     }
 
     fn write(&mut self, batches: Vec<RecordBatch>, file: &Arc<File>) -> Result<()> {
         self.resources.control.check()?;
         let (mut shares, mut bytes) = (vec![Vec::new(); self.runs.len()], Vec::new());
-        batches.into_iter().try_for_each(|batch| self.split(&batch, &mut shares))?;
+        for batch in batches {
+            self.split(&batch)?.into_iter().for_each(|(run, piece)| shares[run].push(piece));
+        }
         for (run, share) in self.runs.iter_mut().zip(shares) {
             let mut gathered = 0;
             let is_full = |piece: &RecordBatch| {

@@ -5,6 +5,7 @@
 //! the blocks out afresh, by `layout`. As neither that nor spilling keeps rows in their place, the
 //! node promises no partitioning and no order.
 
+mod follow;
 mod layout;
 mod spill;
 

@@ -2,7 +2,7 @@
 //! runs on disk, and each pair of runs is joined in the same way. The rows of a single key cannot be
 //! dealt out, so they are hashed a part at a time.
 
-use super::{JoinOptions, LEFT, RIGHT, keys, may_copy, title};
+use super::{JoinOptions, LEFT, RIGHT, follow, keys, may_copy, title};
 use crate::node::Plan;
 use crate::node::runs::{Batches, Dealer, Run, cost, fed, pool_bytes};
 use crate::rows;
@@ -11,7 +11,7 @@ use datafusion::common::{NullEquality, Result};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
-use dredge_common::fail;
+use dredge_common::{Error, fail};
 use futures::stream::{self, Peekable};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use std::pin::Pin;
@@ -28,6 +28,18 @@ pub enum Prepared {
         pairs: Mutex<Vec<[Run; 2]>>,
         round: u64,
     },
+    /// Only `side` is on disk. Each partition takes its own probe.
+    ByRange {
+        side: usize,
+        built: Arc<Vec<Run>>,
+        dealer: Dealer,
+        probes: Mutex<Vec<Option<Batches>>>,
+    },
+}
+
+/// `built` is a run of `side`.
+pub fn by_side(side: usize, (built, probed): (Run, Run)) -> [Run; 2] {
+    if side == LEFT { [built, probed] } else { [probed, built] }
 }
 
 struct Held {
@@ -44,6 +56,10 @@ pub struct Joiner {
 }
 
 impl Joiner {
+    pub fn note(&self, text: &str) {
+        self.options.notes.add(format!("{}: {text}", title(&self.join)));
+    }
+
     /// Joins one partition. `build` holds the rows of `side`.
     pub fn run(self, side: usize, build: Batches, probe: Batches, round: u64) -> Batches {
         let prepared = async move {
@@ -65,18 +81,23 @@ impl Joiner {
         if held.is_whole {
             return self.in_memory(side, held, probes);
         }
-        self.options.notes.add(format!("{}: spilled both sides to disk", title(&self.join)));
         let nulls_match = self.join.null_equality == NullEquality::NullEqualsNull;
         let mut dealer = Dealer::new(&self.options.resources, keys(&self.join, side), nulls_match, round);
         if round == 0 {
-            dealer.follow(&held.batches)?;
+            dealer.prefer_ranges(&held.batches)?;
         }
         let other = dealer.for_keys(keys(&self.join, 1 - side));
         drop(held.memory);
         let built = dealer.deal(vec![stream::iter(held.batches).map(Ok).chain(build).boxed()]).await?;
+        if other.is_by_range() && may_copy(self.join.join_type, side) {
+            self.note("spilled the hashed side by ranges of its key");
+            let probes = Mutex::new(probes.into_iter().map(Some).collect());
+            return Ok(Arc::new(Prepared::ByRange { side, built: Arc::new(built), dealer: other, probes }));
+        }
+        self.note("spilled both sides to disk");
         let probed = other.deal(probes).await?;
         let pairs = built.into_iter().zip(probed).filter(|(built, probed)| built.cost + probed.cost > 0);
-        let pairs = pairs.map(|(built, probed)| if side == LEFT { [built, probed] } else { [probed, built] });
+        let pairs = pairs.map(|pair| by_side(side, pair));
         Ok(Arc::new(Prepared::Spilled { pairs: Mutex::new(pairs.collect()), round: round + 1 }))
     }
 
@@ -88,12 +109,18 @@ impl Joiner {
             // The stream owns the reservation.
             return batches.inspect(move |_| _ = &prepared).boxed();
         }
+        if let Prepared::ByRange { side, built, dealer, probes } = &*prepared {
+            return match probes.lock().unwrap_or_else(PoisonError::into_inner)[partition].take() {
+                Some(probe) => follow::join(self, *side, built.clone(), dealer.clone(), probe),
+                None => stream::iter([Err(Error::internal("a join ran twice").into())]).boxed(),
+            };
+        }
         let next = move || match &*prepared {
             Prepared::Spilled { pairs, round } => {
                 let pair = pairs.lock().unwrap_or_else(PoisonError::into_inner).pop()?;
                 Some(self.clone().pair(pair, *round))
             }
-            Prepared::InMemory { .. } => None,
+            _ => None,
         };
         stream::iter(std::iter::from_fn(next)).flatten().boxed()
     }
@@ -131,7 +158,7 @@ impl Joiner {
         Ok(Arc::new(Prepared::InMemory { plan, _memory: held.memory }))
     }
 
-    fn pair(self, runs: [Run; 2], round: u64) -> Batches {
+    pub fn pair(self, runs: [Run; 2], round: u64) -> Batches {
         let smaller = if runs[RIGHT].cost < runs[LEFT].cost { RIGHT } else { LEFT };
         if runs[smaller].has_several_keys || runs[smaller].cost <= self.assured_bytes() / 2 {
             return self.run(smaller, runs[smaller].read(), runs[1 - smaller].read(), round);

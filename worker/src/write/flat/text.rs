@@ -57,6 +57,12 @@ fn text_onwards<'a>(view: &'a [u8; 16], buffers: &'a [Buffer]) -> &'a [u8] {
     }
 }
 
+/// Out of line, or the compiler would make one call of it and of the copy of a fixed size.
+#[inline(never)]
+fn append(page: &mut Vec<u8>, text: &[u8]) {
+    page.extend_from_slice(text);
+}
+
 fn bound(text: &str, upper: bool) -> Vec<u8> {
     shortened(text, BOUND_CHARS, upper).unwrap_or_else(|| text.into()).into()
 }
@@ -172,7 +178,7 @@ impl TextEncoder {
                 page.truncate(end - length);
                 match onwards.first_chunk::<64>().filter(|more| length <= more.len()) {
                     Some(more) => page.extend_from_slice(more),
-                    None => page.extend_from_slice(&onwards[..length]),
+                    None => append(page, &onwards[..length]),
                 }
             }
             page.truncate(end);
