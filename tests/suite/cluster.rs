@@ -194,6 +194,27 @@ fn a_task_that_always_fails_ends_the_job_with_its_cause() {
 }
 
 #[test]
+fn a_large_cluster_gets_its_tasks_in_series_that_fail_as_one() {
+    let (mut sandbox, mut cluster) = (Sandbox::on_disk(), Cluster::start(0, &[]));
+    cluster.add_worker_with(&["--slots", "256"]);
+    sandbox.job("CREATE TABLE t PARTITIONED BY (p) AS SELECT id, id % 600 AS p, 0 AS n FROM range(1200)");
+    // The first series is tasks 0 and 1. Every file is read only by its task.
+    let files = sandbox.snapshot("t").files.clone();
+    let stored = |sandbox: &Sandbox| {
+        sandbox.root("t").list("").unwrap().iter().filter(|file| file.name.ends_with(".parquet")).count()
+    };
+    let zorder = ["optimize", "t", "--zorder-by", "id"];
+    let damaged = sandbox.root("t").join(&files.iter().find(|add| add.path.starts_with("p=1/")).unwrap().path);
+    let whole = damaged.read().unwrap();
+    damaged.put("damaged".into()).unwrap();
+    assert_eq!((cluster.run(&sandbox, &zorder).code, stored(&sandbox)), (Some(1), 600));
+    damaged.put(whole).unwrap();
+    let ended = cluster.run(&sandbox, &zorder);
+    assert_applied_once(&mut sandbox, &ended, "1200 719400 0");
+    assert_eq!((&ended.rows[0]["tasks"], stored(&sandbox)), (&600.into(), 1200));
+}
+
+#[test]
 fn a_task_that_never_ends_times_out() {
     let endless = "SELECT count(*) FROM range(9000000000000000) WHERE xxhash64(id) = 0";
     let ended = Cluster::start(1, &["--task-timeout", "1"]).run(&Sandbox::on_disk(), &["sql", endless]);

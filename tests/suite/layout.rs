@@ -60,6 +60,29 @@ fn compaction_copies_good_row_groups_and_encodes_small_ones() {
 }
 
 #[test]
+fn compaction_joins_small_chunks_of_plain_text_without_encoding_them() {
+    let mut sandbox = Sandbox::in_memory();
+    sandbox.job("CREATE TABLE t (id BIGINT, c STRING)");
+    let text = "concat(lpad(id, 6, '0'), repeat('é', 70), md5(string(id)))";
+    // Copied: one page, several, and one with nulls. Encoded: too few rows, and several pages with nulls.
+    let files = [(5000, 0), (5000, 0), (30_000, 0), (9, 0), (2500, 2), (30_000, 5), (5000, 0)];
+    for (number, (rows, nulls)) in (0..).zip(files) {
+        let ids = format!("range({}, {})", number * 100_000, number * 100_000 + rows);
+        sandbox.job(&format!("INSERT INTO t SELECT id, IF(id % 7 < {nulls}, NULL, {text}) FROM {ids}"));
+    }
+    let summary = "SELECT count(*), count(c), min(c), max(c), sum(pmod(xxhash64(id, c), 1000003)) FROM t";
+    let before = sandbox.rows(summary);
+    let result = sandbox.job("OPTIMIZE t");
+    assert!(result.files_added == 1 && result.bytes_copied * 2 > result.bytes_written, "{result:?}");
+    assert_eq!(sandbox.rows(summary), before);
+    for id in [0, 229_999, 300_008, 402_497, 604_999] {
+        let lookup = format!("SELECT id FROM t WHERE c = {}", text.replace("id", &id.to_string()));
+        assert_eq!(sandbox.rows(&lookup), [id.to_string()]);
+    }
+    assert_eq!(sandbox.rows("SELECT count(*) + (SELECT count(c) FROM t) FROM t WHERE c IS NULL"), ["77509"]);
+}
+
+#[test]
 fn zorder_clusters_once_and_then_only_what_is_new() {
     let mut sandbox = loaded(4, 50_000);
     let (before, zorder) =

@@ -13,7 +13,7 @@ use ballista_scheduler::cluster::{BoundTask, ClusterState, DistributionPolicy};
 use ballista_scheduler::config::TaskDistributionPolicy;
 use ballista_scheduler::state::task_manager::JobInfoCache;
 use datafusion::error::DataFusionError;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -73,17 +73,21 @@ impl Fairness {
             });
             members.ledger.running_by_seat()
         };
+        // Each seat's oldest plan comes last.
+        ready.sort_by_key(|plan| std::cmp::Reverse(plan.started));
+        let mut seats: BTreeMap<String, Vec<Ready>> = BTreeMap::new();
+        ready.into_iter().for_each(|plan| seats.entry(plan.seat.clone()).or_default().push(plan));
         while tasks.len() < slots {
             let rank = |plan: &Ready| (running.get(&plan.seat).copied(), served.get(&plan.seat).copied(), plan.started);
-            let Some(next) = (0..ready.len()).min_by_key(|index| rank(&ready[*index])) else { break };
-            let Some(task) = ready[next].next_task(worker).await? else {
-                ready.swap_remove(next);
-                continue;
-            };
+            let waiting = seats.values_mut().filter(|plans| !plans.is_empty());
+            let Some(plans) = waiting.min_by_key(|plans| plans.last().map(rank)) else { break };
+            let Some(plan) = plans.pop() else { break };
+            let Some(task) = plan.next_task(worker).await? else { continue };
             self.roster.lock().ledger.handed_out(worker, &task.1);
-            *running.entry(ready[next].seat.clone()).or_default() += 1;
-            served.insert(ready[next].seat.clone(), Instant::now());
+            *running.entry(plan.seat.clone()).or_default() += 1;
+            served.insert(plan.seat.clone(), Instant::now());
             tasks.push(task);
+            plans.push(plan);
         }
         Ok(tasks)
     }

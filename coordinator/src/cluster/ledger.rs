@@ -7,7 +7,7 @@ use crate::job::now;
 use ballista_core::serde::protobuf::{TaskStatus, task_status};
 use ballista_scheduler::state::execution_graph::TaskDescription;
 use dredge_worker::service::carried_error;
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 /// Of all jobs together.
@@ -55,9 +55,9 @@ impl Ledger {
     }
 
     pub fn running_by_seat(&self) -> HashMap<String, usize> {
-        let mut counts = HashMap::new();
-        self.running.values().for_each(|(seat, _)| *counts.entry(seat.clone()).or_default() += 1);
-        counts
+        let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+        self.running.values().for_each(|(seat, _)| *counts.entry(seat).or_default() += 1);
+        counts.into_iter().map(|(seat, count)| (seat.into(), count)).collect()
     }
 
     /// Whether a plan's next task is for others than this worker. What all are as bad at is kept from none.

@@ -188,3 +188,19 @@ impl TableProvider for Provider {
         Ok(dredge_worker::node::scan(&self.resources, scan, &schema, &splits, rows, rows * row_bytes)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_edge_just_inside_a_file_moves_to_its_start() {
+        let files =
+            |sizes: &[u64]| Vec::from_iter(sizes.iter().map(|&size| (0, Arc::new(Add { size, ..Add::default() }))));
+        assert_eq!(edges(&files(&[100, 98, 102, 100]), &(0..400), 2), [0, 198, 400]);
+        assert_eq!(edges(&files(&[100, 300]), &(0..400), 2), [0, 200, 400]);
+        // The ends of a slice stay, since the slices beside it may have run already.
+        assert_eq!(edges(&files(&[100, 300]), &(101..399), 1), [101, 399]);
+        assert_eq!(edges(&[], &(0..0), 1), [0, 0]);
+    }
+}

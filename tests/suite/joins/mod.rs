@@ -3,6 +3,7 @@
 
 mod merges;
 mod queries;
+mod spills;
 
 use crate::cluster::{Cluster, Ended};
 use crate::sandbox::Sandbox;
@@ -69,6 +70,10 @@ impl Site {
     fn table(&mut self, name: &str, rows: i64, key: &str) -> Vec<Row> {
         let query = format!("SELECT id, CAST({key} AS BIGINT) AS k, id % 32 AS p FROM range({rows})");
         self.sandbox.job(&format!("CREATE TABLE {name} PARTITIONED BY (p) AS {query}"));
+        self.rows_of(name)
+    }
+
+    fn rows_of(&mut self, name: &str) -> Vec<Row> {
         let rows = self.sandbox.run(&format!("SELECT id, k FROM {name}")).unwrap().0;
         rows.iter().map(|row| (row[0].parse().unwrap(), row[1].parse().ok())).collect()
     }

@@ -1,4 +1,4 @@
-//! How joins adapt, follow hints, skip files and spill.
+//! How joins adapt, follow hints and skip files.
 
 use super::{Ended, KINDS, SHUFFLE, Site, always, expected, query};
 use crate::sandbox::{Sandbox, resources};
@@ -153,21 +153,6 @@ fn a_filtered_dimension_skips_the_files_of_the_facts() {
 }
 
 #[test]
-fn a_join_larger_than_memory_spills() {
-    for workers in [0, 2] {
-        let mut site = Site::new(workers, "4mb");
-        let left = site.table("l", 120_000, "CASE WHEN id % 3 = 0 THEN NULL WHEN id % 3 = 1 THEN 7 ELSE id END");
-        let right = site.table("r", 100_000, "CASE WHEN id % 3 = 0 THEN NULL ELSE id + 1 END");
-        let hints = if workers == 0 { ["", "/*+ SHUFFLE_HASH(l) */", "/*+ BROADCAST(r) */"].as_slice() } else { &[""] };
-        for (kind, hint) in KINDS.into_iter().zip(hints.iter().cycle()) {
-            let ran = site.sql(&query(kind, hint, ""));
-            assert_eq!(ran.sums(), expected(kind, &left, &right, always), "{kind} {hint}");
-            assert!(workers > 0 || ran.errors.contains("spilled both sides"), "{kind} {hint}: {ran:?}");
-        }
-    }
-}
-
-#[test]
 fn wide_rows_are_gathered_into_small_batches() {
     let mut sandbox = Sandbox::on_disk();
     sandbox.job(
@@ -187,23 +172,6 @@ fn wide_rows_are_gathered_into_small_batches() {
         sandbox.session.run(query, take).unwrap();
         // 32 of these rows are an eighth of the memory.
         assert!(sizes.iter().sum::<usize>() == 396 && sizes.iter().all(|rows| *rows <= 32), "{query}: {sizes:?}");
-    }
-}
-
-#[test]
-fn one_key_larger_than_memory_on_both_sides_is_joined_in_parts() {
-    let mut site = Site::new(0, "4mb");
-    let rows = "SELECT id, 1 AS k, repeat(md5(CAST(id AS STRING)), 200) AS pad, id % 8 AS p FROM range(320)";
-    site.sandbox
-        .job(&format!("CREATE TABLE l PARTITIONED BY (p) AS {rows}; CREATE TABLE r PARTITIONED BY (p) AS {rows}"));
-    let (rows, more) = (Vec::from_iter((0..320).map(|id| (id, Some(1)))), "AND l.pad != r.pad AND l.id > r.id + 100");
-    for kind in KINDS {
-        let ran = Ended::from(site.start(&["sql", &query(kind, "", more)]));
-        if kind == "FULL" {
-            assert_eq!(ran.noted("raise --memory").code, Some(1));
-        } else {
-            assert_eq!(ran.noted("spilled").sums(), expected(kind, &rows, &rows, |l, r| l > r + 100), "{kind}");
-        }
     }
 }
 

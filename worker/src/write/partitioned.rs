@@ -59,6 +59,10 @@ pub struct PartitionedWriter<'t> {
     spill: Option<File>,
     spill_bytes: u64,
     batches: u64,
+    /// Whether the last batch fell into tiny pieces. If so, several are gathered before they are split.
+    is_scattered: bool,
+    gathered: Vec<RecordBatch>,
+    gathered_bytes: usize,
 }
 
 impl<'t> PartitionedWriter<'t> {
@@ -78,6 +82,9 @@ impl<'t> PartitionedWriter<'t> {
             spill: None,
             spill_bytes: 0,
             batches: 0,
+            is_scattered: false,
+            gathered: Vec::new(),
+            gathered_bytes: 0,
         })
     }
 
@@ -86,10 +93,30 @@ impl<'t> PartitionedWriter<'t> {
         if batch.num_rows() == 0 {
             return Ok(());
         }
-        self.batches += 1;
-        for (index, rows) in self.split(batch)? {
-            self.accept(index, rows)?;
+        if !self.is_scattered {
+            return self.share_out(batch);
         }
+        self.gathered_bytes += rows::weight(&batch);
+        self.gathered.push(batch);
+        if self.gathered_bytes < self.target.table.resources.buffer_bytes() / 2 {
+            Ok(())
+        } else {
+            self.share_gathered()
+        }
+    }
+
+    fn share_gathered(&mut self) -> Result<()> {
+        let Some(first) = self.gathered.first() else { return Ok(()) };
+        let all = concat_batches(&first.schema(), &self.gathered)?;
+        (self.gathered, self.gathered_bytes) = (Vec::new(), 0);
+        self.share_out(all)
+    }
+
+    fn share_out(&mut self, batch: RecordBatch) -> Result<()> {
+        self.batches += 1;
+        let (rows, pieces) = (batch.num_rows(), self.split(batch)?);
+        self.is_scattered = pieces.len() > OPEN_WRITERS && rows < 256 * pieces.len();
+        pieces.into_iter().try_for_each(|(index, rows)| self.accept(index, rows))?;
         let budget = self.target.table.resources.buffer_bytes();
         if self.waiting_bytes > budget {
             self.spill()?;
@@ -237,7 +264,8 @@ impl<'t> PartitionedWriter<'t> {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
+        self.share_gathered()?;
         let (target, spill) = (self.target, self.spill.as_ref());
         let finish = |mut partition: Partition<'t>| {
             let waiting = partition.take_waiting();

@@ -11,6 +11,12 @@ fn zigzag(number: i64, out: &mut Vec<u8>) {
     varint((number << 1 ^ number >> 63) as u64, out);
 }
 
+/// In a `narrow` column differences wrap at 32 bits, as its readers' sums do.
+#[inline(always)]
+fn step(from: i64, to: i64, narrow: bool) -> i64 {
+    if narrow { i64::from((to - from) as i32) } else { to.wrapping_sub(from) }
+}
+
 /// The values of one page.
 #[derive(Default)]
 pub struct Deltas {
@@ -22,15 +28,19 @@ pub struct Deltas {
 }
 
 impl Deltas {
-    /// In a `narrow` column differences wrap at 32 bits, as its readers' sums do.
     pub fn write(&mut self, values: &[i64], narrow: bool, body: &mut Body) {
         let Some((&head, &last)) = values.first().zip(values.last()) else { return };
-        let step = |from: i64, to: i64| if narrow { i64::from((to - from) as i32) } else { to.wrapping_sub(from) };
         match self.count {
             0 => self.first = head,
-            _ => self.waiting.push(step(self.previous, head)),
+            _ => self.waiting.push(step(self.previous, head, narrow)),
         }
-        widely(|| self.waiting.extend(values.iter().zip(&values[1..]).map(|(from, to)| step(*from, *to))));
+        let start = self.waiting.len();
+        self.waiting.resize(start + values.len() - 1, 0);
+        widely(|| {
+            for ((into, from), to) in self.waiting[start..].iter_mut().zip(values).zip(&values[1..]) {
+                *into = step(*from, *to, narrow);
+            }
+        });
         (self.count, self.previous) = (self.count + values.len(), last);
         let whole = self.waiting.len() / BLOCK * BLOCK;
         self.waiting[..whole].chunks_exact(BLOCK).for_each(|steps| widely(|| block(steps, &mut body.bytes)));

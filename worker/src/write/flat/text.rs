@@ -5,6 +5,7 @@ use super::chunk::{ChunkWriter, Pages};
 use super::dictionary::Dictionary;
 use super::hybrid;
 use super::stored::StoredPages;
+use super::wide::prefetch;
 use arrow::array::{Array, ByteView, StringViewArray};
 use arrow::buffer::Buffer;
 use dredge_common::stats::shortened;
@@ -168,8 +169,12 @@ impl TextEncoder {
 
     /// Stops at the view that fills the page, and returns its place.
     fn spell_out(&mut self, views: &[u128], buffers: &[Buffer]) -> Option<usize> {
-        let page = &mut self.body.bytes;
+        let (page, mut ahead) = (&mut self.body.bytes, views.iter().skip(16));
         views.iter().position(|view| {
+            // Rows that were picked from others, as a partition's are, lie too far apart for the processor to guess.
+            if let Some(later) = ahead.next() {
+                prefetch(text_onwards(&later.to_le_bytes(), buffers));
+            }
             let (inline, length) = (view.to_le_bytes(), *view as u32 as usize);
             let (onwards, end) = (text_onwards(&inline, buffers), page.len() + 4 + length);
             // Copying too much, of a fixed size, is quicker than a call, and lets the next rows' loads begin.

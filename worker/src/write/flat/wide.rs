@@ -14,3 +14,15 @@ pub fn widely<T>(work: impl FnOnce() -> T) -> T {
     }
     work()
 }
+
+/// Asks for the start of some bytes to be brought into the cache.
+#[inline(always)]
+pub fn prefetch(_bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every such processor has the instruction, and it cannot fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_bytes.as_ptr().cast());
+        _mm_prefetch::<_MM_HINT_T0>(_bytes.as_ptr().wrapping_add(63).cast());
+    }
+}
