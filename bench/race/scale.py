@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*")
     parser.add_argument("--dredge", required=True, help="the binary")
     parser.add_argument("--memory", default="1GiB")
+    parser.add_argument("--runs", type=int, default=3, help="of each TPC-H job at each scale")
     parser.add_argument("--scales", nargs=2, default=["1", "10"])
     parser.add_argument("--rows", type=int, default=12_000_000, help="of about 120 bytes, in the source of the large MERGE")
     options = parser.parse_args()
@@ -40,8 +41,12 @@ def main() -> None:
         return execute([options.dredge, *arguments, "--memory", options.memory, "--format", "json"])
 
     def at(name: str, inputs: Path) -> Run:
-        fresh_copy(inputs, TPCH[name].table, inputs / "out/dredge")
-        return dredge(*dredge_arguments(TPCH[name], str(inputs), str(inputs / "out/dredge")))[0]
+        """The best time and the worst memory."""
+        runs = []
+        for _ in range(options.runs):
+            fresh_copy(inputs, TPCH[name].table, inputs / "out/dredge")
+            runs.append(dredge(*dredge_arguments(TPCH[name], str(inputs), str(inputs / "out/dredge")))[0])
+        return Run(min(run.seconds for run in runs), max(run.peak_mb for run in runs))
 
     for name in [name for name in TPCH if name in (options.jobs or TPCH)]:
         small, large = (at(name, inputs_at(scale, "tpch")) for scale in options.scales)
