@@ -19,7 +19,19 @@ fn memory_limit() -> Result<u64> {
     Ok(limits.chain(told).chain(Some(physical).filter(|bytes| *bytes > 0)).min().unwrap_or(4 << 30))
 }
 
+/// Spilling keeps many files open, and the usual soft limit is only 1,024.
+fn allow_open_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls use only the struct that they are given.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
+        }
+    }
+}
+
 pub fn resources(common: &Common) -> Result<Resources> {
+    allow_open_files();
     let threads =
         common.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
     rayon::ThreadPoolBuilder::new()

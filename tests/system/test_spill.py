@@ -36,3 +36,11 @@ def test_a_full_spill_disk_is_a_clear_error(dredge, tmp_path, no_room, job):
     assert "cannot spill" in message and "--spill-dir" in message
     assert lake.files() == before and list(tmp_path.iterdir()) == []
     assert dredge.sql(job, *flags).row["num_affected_rows"] == 1_000_000
+
+
+def test_a_repartition_that_spills_always_ends(dredge):
+    """Two of its inputs must spill at the same moment for it to hang, which about one run in ten does."""
+    dredge.sql(SETUP)
+    for _ in range(20):
+        query = "SELECT count(*) AS n, max(c) AS c FROM (SELECT text, count(*) AS c FROM t GROUP BY text)"
+        assert dredge.sql(query, "--memory", "128MiB", "--threads", "2").row == {"n": 1_000_000, "c": 1}

@@ -89,6 +89,9 @@ impl Engine {
         let options = config.options_mut();
         options.execution.time_zone = Some(settings.time_zone().into());
         options.execution.enable_ansi_mode = true;
+        // A repartition that spills can wait for ever on one open file while its next batch is in another. This
+        // closes each file after one batch.
+        options.execution.max_spill_file_size_bytes = "1".parse()?;
         // Our scans read whole columns, and moving `s.field` towards them makes columns clash by name.
         options.optimizer.enable_leaf_expression_pushdown = false;
         options.sql_parser.enable_subquery_sort_elimination = false;
