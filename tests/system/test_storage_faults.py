@@ -153,3 +153,11 @@ def test_a_failed_multipart_upload_is_aborted(proxied, proxy, s3, s3_table, befo
     key = rule.hit[0].removeprefix(f"/{BUCKET}/").partition("?")[0]
     assert s3.client.list_multipart_uploads(Bucket=BUCKET, Prefix=key).get("Uploads", []) == []
     assert s3_table.files() == before
+
+
+@pytest.mark.usefixtures("before")
+def test_a_broken_connection_does_not_fail_the_check_for_conditional_put(proxied, proxy, s3_table):
+    rule = proxy.on("PUT", r".*/_dredge/probe-.*", hang_up, lambda number: number == 1)
+    assert proxied.using(DREDGE_STORAGE_RETRIES=0).sql(INSERT).row["version"] == 1
+    assert len(rule.hit) == 1
+    assert_inserted_once(s3_table)

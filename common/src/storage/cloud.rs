@@ -257,7 +257,9 @@ impl Storage for Cloud {
         }
         let key = format!("{folder}/_dredge/probe-{}", uuid::Uuid::new_v4()).trim_start_matches('/').to_string();
         self.put(&key, Bytes::from_static(b"first"))?;
-        let second = self.put_if_absent(&key, Bytes::from_static(b"second"));
+        let probe = || self.put_if_absent(&key, Bytes::from_static(b"second"));
+        // The client does not repeat such a put when its connection breaks, as one that was kept open may.
+        let second = probe().and_then(|put| if matches!(put, Put::Unknown(_)) { probe() } else { Ok(put) });
         let _ = self.delete(&[key]);
         match second? {
             Put::Taken => _ = self.condition_holds.set(()),
