@@ -61,7 +61,7 @@ def measure(warehouse: Warehouse, tasks: int, slots: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dredge", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--tasks", type=int, nargs="+", default=[5_000, 50_000])
+    parser.add_argument("--tasks", type=int, nargs="+", default=[5_000, 20_000])
     parser.add_argument("--slots", type=int, default=1800, help="of all workers together (default: 200 times nine)")
     options = parser.parse_args()
     for tasks in options.tasks:
